@@ -42,8 +42,8 @@ def build(
         output.emit(result.to_json())
         return result.exit_code
     if result.verification:
-        smoke_screen.show(result.verification)
+        smoke_screen.show(result.verification, in_image=True)
     untested = ", not tested" if no_verify else ""
-    output.row("Image", f"{built.image}, {built.size / 1e9:.2f} GB{untested}")
+    output.row("Image", f"{built.image}, {output.size(built.size)}{untested}")
     output.row("Base", f"{built.base_image}, {built.base_digest}")
     return result.exit_code

@@ -21,14 +21,14 @@ def cache(
     if as_json:
         output.emit(result.to_json())
     elif clear:
-        output.row("Cleared", f"{_megabytes(total)} in {result.folder}")
+        output.row("Cleared", f"{output.size(total)} in {result.folder}")
     else:
-        output.row("Cache", f"{result.folder} ({_megabytes(total)})")
-        output.row("Compilers", _megabytes(result.sizes["toolchains"]))
+        output.row("Cache", f"{result.folder} ({output.size(total)})")
+        output.row("Compilers", output.size(result.sizes["toolchains"]))
         output.row(
             "Wheels",
             *(
-                f"{Path(wheel['file']).name} ({_megabytes(wheel['bytes'])}), for torch "
+                f"{Path(wheel['file']).name} ({output.size(wheel['bytes'])}), for torch "
                 + " and ".join(filter(None, [wheel["torch"], " ".join(wheel["targets"])]))
                 for wheel in result.wheels
             ),
@@ -36,7 +36,3 @@ def cache(
         if total:
             output.row("Clear it", output.envfix_command("cache", "--clear"))
     return result.exit_code
-
-
-def _megabytes(size: int) -> str:
-    return f"{size / 1e6:,.1f} MB"

@@ -43,7 +43,7 @@ def _show(found: CheckResult, flags: HostFlags, verbose: bool) -> None:
     output.row("For", *dict.fromkeys(machines))
     show_findings(found.findings, verbose)
     counts = {s: sum(f.severity == s for f in found.findings) for s in ("error", "warning")}
-    said = [f"{n} {name}{'s' if n > 1 else ''}" for name, n in counts.items() if n]
+    said = [output.counted(n, name) for name, n in counts.items() if n]
     output.row("Result", ", ".join(said) or "no fault found")
     if found.repairable:
         command = output.envfix_command("fix", "--env", found.path, *flags.arguments())

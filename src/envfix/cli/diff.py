@@ -53,6 +53,6 @@ def _show(result: DiffResult, verbose: bool) -> None:
         last = label
     output.findings((finding for finding in result.findings if finding not in shown), verbose)
     count = len(result.changes)
-    output.row("Result", f"{count} difference{'s' * (count > 1)}" if count else "no difference")
+    output.row("Result", output.counted(count, "difference") if count else "no difference")
     for number, line in enumerate(result.back):
         output.command_row("" if number else "Go back", line)

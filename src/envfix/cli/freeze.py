@@ -73,4 +73,4 @@ def _show(result: FreezeResult, out: Path, verbose: bool) -> None:
         *(f"link {link} to {target}" for link, target in settings.links.items()),
     )
     output.findings(plan.findings, verbose)
-    output.row("Locked", f"{len(plan.packages)} packages in {out}")
+    output.row("Locked", f"{output.counted(len(plan.packages), 'package')} in {out}")

@@ -13,6 +13,6 @@ def warn(finding: Finding) -> None:
 
 def show(result: InstallResult) -> None:
     if result.verification:
-        smoke_screen.show(result.verification)
+        smoke_screen.show(result.verification, result.env)
     output.row("Venv", f"{result.env}{'' if result.verification else ', not tested'}")
     output.command_row("Activate", result.activate)

@@ -66,6 +66,15 @@ def findings(
         row(finding.severity, text, *(finding.evidence if verbose else ()), stream=stream)
 
 
+def counted(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"
+
+
+def size(count: int) -> str:
+    """A number of bytes."""
+    return f"{count / 1e9:.1f} GB" if count >= 10**9 else f"{count / 1e6:.1f} MB"
+
+
 def change_line(name: str, old: str | None, new: str | None) -> str:
     if old and new:
         return f"{name} {old} -> {new}" if old != new else f"{name} {new}"

@@ -42,8 +42,10 @@ def show(plan: Plan, folder: Path | None, verbose: bool) -> None:
         size = sum(package.size or 0 for package in plan.packages)
         known = all(package.size for package in plan.packages if package.hashes)
         known = known and all(finding.rule != IMAGE_TORCH for finding in plan.findings)
-        download = f", {size / 1e9:.1f} GB to download" if known else ""
-        output.row("Locked", f"{len(plan.packages)} packages in {folder}{download}")
+        download = f", {output.size(size)} to download" if known else ""
+        output.row(
+            "Locked", f"{output.counted(len(plan.packages), 'package')} in {folder}{download}"
+        )
 
 
 def show_next(folder: Path | None, env: Path | None, python: Python | None) -> None:

@@ -82,17 +82,17 @@ def resolve(
         build_env=build_env or (),
         wheels_from=wheels_from or (),
     )
-    shown: set[str] = set()
+    shown: set[tuple[str, ...]] = set()
 
     def show_plan(resolved: ResolveResult) -> None:
         if not as_json:
             plan_screen.show(resolved.plan, asked.out, verbose)
-            shown.update(finding.rule for finding in resolved.plan.findings)
+            shown.update(finding.key for finding in resolved.plan.findings)
         elif resolved.preinstalled:
             output.findings([resolved.preinstalled], stream=sys.stderr)
 
     def warn(finding: Finding) -> None:
-        output.findings([] if finding.rule in shown else [finding], stream=sys.stderr)
+        output.findings([] if finding.key in shown else [finding], stream=sys.stderr)
 
     result = command.resolve(asked, output.progress, show_plan, warn)
     if as_json:

@@ -63,7 +63,7 @@ def verify(
         if as_json:
             output.emit(result.to_json())
         else:
-            smoke_screen.show(result)
+            smoke_screen.show(result, env)
         sys.stdout.flush()
         silent = rank is not None
 

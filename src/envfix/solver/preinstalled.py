@@ -1,6 +1,5 @@
 """Many images come with torch preinstalled. Say so when that one already fits."""
 
-import shlex
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,6 +9,7 @@ from envfix.model.plan import Plan
 from envfix.model.stack import Stack
 from envfix.model.torch_build import TorchBuild
 from envfix.solver.choose import HELD_BACK, Request, survey
+from envfix.system.invocation import envfix_command
 
 
 def preinstalled_torch(
@@ -30,7 +30,7 @@ def preinstalled_torch(
             or request.constraints.elsewhere
         ):
             summary += "; the other requirements were not checked against it"
-    test = f"envfix verify --env {shlex.quote(str(interpreter))}"
+    test = envfix_command("verify", "--env", interpreter)
     return Finding(
         "already-fits",
         "none",
