@@ -288,3 +288,27 @@ def test_the_script_passes_shellcheck(user, pypi):
     shellcheck = UV.removesuffix("uv") + "shellcheck"
     checked = subprocess.run([shellcheck, user.folder / "gpu-env/setup.sh"], capture_output=True)
     assert checked.stdout.decode() == ""
+
+
+def test_a_lock_without_torch_takes_the_wheels_of_windows_on_arm(user, pypi):
+    for platform in ("win_amd64", "win_arm64"):
+        pypi.add("fast", "1.0", tag=f"cp311-cp311-{platform}")
+    machine = ("--cpu", "--os", "windows", "--arch", "aarch64")
+    shown = user.envfix("resolve", "fast", "--no-torch", *PY, *machine).ok().out
+    assert "Locked    1 package in gpu-env" in shown
+    lock = user.files()["pylock.toml"].decode()
+    assert ("win_arm64" in lock, "win_amd64" in lock) == (True, False)
+
+
+@pytest.mark.parametrize("flags", [(), ("--no-lock",)])
+def test_a_plan_without_torch_is_refused_for_musl_as_its_install_would_be(user, pypi, flags):
+    pypi.add("fast", "1.0", tag="cp311-cp311-manylinux_2_28_x86_64")
+    user.write("alpine.json", json.dumps({"format": 1, "gpus": [], "musl": True}))
+    machine = ("--host", "alpine.json", "--cpu")
+    result = user.envfix("resolve", "fast", "--no-torch", *PY, *machine, *flags, "--json")
+    assert (result.code, rules(result.json)) == (1, {"musl": "error"})
+
+
+def test_a_glibc_that_uv_cannot_lock_for_is_refused(user):
+    result = user.envfix("resolve", *PY, *H100, "--glibc", "2.12")
+    assert (result.code, "glibc 2.12 is too old" in result.err) == (1, True)

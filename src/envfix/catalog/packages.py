@@ -79,14 +79,13 @@ class PackageFacts:
     """How the variables start that make it compile at install, instead of at run time."""
     cannot_build: str = ""
     """Why envfix refuses to compile the default index's source."""
+    framework: Mapping[str, Any] | None = None
+    """It uses CUDA without torch. `catalog/frameworks.py` explains the keys."""
 
     def torch_limit(self, version: str | None) -> str:
         """The releases of torch that a release compiles against, as a specifier."""
         spans = self.compiles_with.items()
         return next((t for span, t in spans if not span or (version and within(version, span))), "")
-
-    framework: Mapping[str, Any] | None = None
-    """It uses CUDA without torch. `catalog/frameworks.py` explains the keys."""
 
     @cached_property
     def releases(self) -> dict[Version, Release]:

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 import tomlkit
 
 from envfix.catalog.packages import companions, source_packages
+from envfix.errors import RefusalError
 from envfix.index.overrides import with_sound_overrides
 from envfix.index.settings import Indexes
 from envfix.index.uv import BuildFailedError, run_uv
@@ -284,11 +285,17 @@ def _preference(package: Package) -> dict[str, Any]:
 
 
 def _platform(hosts: Sequence[Host]) -> str:
+    arch = hosts[0].arch
     if hosts[0].os == "windows":
-        return "x86_64-pc-windows-msvc"
-    oldest = min((host.glibc or ASSUMED_GLIBC).minor for host in hosts)
-    minor = max(minor for minor in _UV_GLIBC_MINORS if minor <= oldest)
-    return f"{hosts[0].arch}-manylinux_2_{minor}"
+        return f"{arch}-pc-windows-msvc"
+    oldest = min(host.glibc or ASSUMED_GLIBC for host in hosts)
+    if not (minors := [minor for minor in _UV_GLIBC_MINORS if minor <= oldest.minor]):
+        raise RefusalError(
+            f"glibc {oldest} is too old: envfix can lock only for glibc "
+            f"2.{_UV_GLIBC_MINORS[0]} or later",
+            "use a container with a newer system, such as the one that `--format docker` writes",
+        )
+    return f"{arch}-manylinux_2_{minors[-1]}"
 
 
 def _python_flags(python: str, interpreter: Path | None = None) -> list[str]:

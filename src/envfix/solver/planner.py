@@ -12,11 +12,12 @@ from envfix.catalog.packages import torch_family
 from envfix.catalog.prebuilt import listed_url
 from envfix.errors import InputError, RefusalError
 from envfix.judge import judge_machine
+from envfix.judge.platform import judge_platform
 from envfix.model.finding import Finding, errors_in, worst_first
 from envfix.model.host import ASSUMED, ASSUMED_GLIBC, Host
 from envfix.model.plan import Package, Plan, Rejected
 from envfix.model.stack import Stack
-from envfix.model.torch_build import TorchBuild
+from envfix.model.torch_build import TorchBuild, WheelPlatform
 from envfix.project.requirements import Requirements
 from envfix.solver.build_choices import BuildChoices
 from envfix.solver.choose import KEPT, NOT_PUBLISHED, Request, Survey, survey
@@ -80,6 +81,7 @@ def choose_plan(request: Request, requirements: Requirements) -> Plan:
     if request.no_torch and not request.constraints.names_torch:
         summary = "without a lock, envfix cannot tell whether one of the requirements brings torch"
         bare = Stack(os=request.hosts[0].os, arch=request.hosts[0].arch, torch=None, pins={})
+        _refuse_unfit(request, bare)
         return _plan(
             request, requirements, bare, (), [], [Finding("not-locked", "unknown", "note", summary)]
         )
@@ -198,9 +200,17 @@ def _without_torch(locker: "Locker") -> "Lock | None":
     except NoSolutionError as conflict:
         message = f"the requirements cannot all hold:\n{conflict.message}"
         raise RefusalError(message, "loosen or remove one of these requirements") from conflict
-    if lock and (errors := errors_in(locker.request.judge_locked(lock.stack))):
-        raise refuse_for(errors)
+    if lock:
+        _refuse_unfit(locker.request, lock.stack)
     return lock
+
+
+def _refuse_unfit(request: Request, stack: Stack) -> None:
+    """Without torch, there is no build whose wheel stands for the platform of all the others."""
+    wheels = WheelPlatform(stack.os, stack.arch, (), None)
+    findings = [f for h in request.kinds for f in judge_platform("each package", wheels, h, None)]
+    if errors := errors_in([*findings, *request.judge_locked(stack)]):
+        raise refuse_for(errors)
 
 
 def _with_torch(
