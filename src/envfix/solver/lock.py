@@ -12,7 +12,7 @@ from envfix.errors import RefusalError
 from envfix.index.uv import NoSolutionError
 from envfix.judge.neighbours import releases_for
 from envfix.model.finding import Finding
-from envfix.model.plan import Package
+from envfix.model.plan import Package, Rejected
 from envfix.model.stack import Stack
 from envfix.model.torch_build import TorchBuild
 from envfix.solver import pylock
@@ -34,6 +34,8 @@ class Lock:
     pylock: str
     findings: tuple[Finding, ...]
     """About the pins that advisories moved, and the packages that were added or left out."""
+    rejected: tuple[Rejected, ...] = ()
+    """The builds of torch that would have been preferred."""
 
 
 @dataclass(frozen=True)

@@ -1,18 +1,28 @@
-"""What a plan says about its companions, in addition to the judge's findings."""
+"""What a plan says in addition to the judge's findings."""
 
 import re
 from collections.abc import Iterator
 
+from envfix.catalog.drivers import toolkits
 from envfix.catalog.packages import companions, facts_of
 from envfix.catalog.prebuilt import PrebuiltWheel
 from envfix.errors import RefusalError
 from envfix.model.finding import Finding
+from envfix.model.host import ASSUMED, ASSUMED_GLIBC
 from envfix.model.stack import Stack
 from envfix.model.torch_build import TorchBuild
 from envfix.model.versions import release_of
 from envfix.solver.choose import SOURCE_BUILD, Request
 from envfix.solver.constraints import Constraints
 from envfix.system.secrets import redact
+
+_INFERRED = {
+    "exists": "whether its wheel is published",
+    "pythons": "its Python versions",
+    "kernels": "its list of kernels",
+    "cudnn": "its cuDNN version",
+    "nccl": "its NCCL version",
+}
 
 
 def companion_notes(stack: Stack) -> Iterator[Finding]:
@@ -100,3 +110,45 @@ def real_source(request: Request, name: str) -> tuple[str, Finding]:
     summary = f"{why}, so it is taken from {repository}"
     fix = f"to choose a revision, require `{name} @ git+{repository}@REVISION{mark}{fragment}`"
     return url, Finding("real-source", "none", "note", summary, fix).about(name)
+
+
+def host_assumptions(request: Request) -> Iterator[Finding]:
+    for host in request.hosts:
+        assumed = [getattr(host, f) for f in ("os", "arch") if host.sources.get(f) == ASSUMED]
+        if host.os == "linux" and not host.glibc:
+            assumed.append(f"glibc {ASSUMED_GLIBC} or later")
+        if assumed:
+            summary = f"assumed, as the host does not say: {', '.join(assumed)}"
+            fix = "`--os`, `--arch` and `--glibc` set these"
+            yield Finding("assumed", "unknown", "note", summary, fix)
+
+
+def build_caveats(request: Request, build: TorchBuild) -> Iterator[Finding]:
+    """What the choice rests on that nobody has measured or documented."""
+    guesses = [_INFERRED[fact] for fact in build.inferred]
+    if build.cuda and build.cuda not in toolkits():
+        guesses.append(f"the driver that CUDA {build.cuda} needs")
+    several = any(len(host.gpus) > 1 for host in request.hosts)
+    guesses += [
+        f"the kernels of its {name}"
+        for name, library in build.libraries.items()
+        if library.basis == "inferred" and library.targets
+        if name == "cuDNN" or (name == "NCCL" and several)
+    ]
+    names = dict.fromkeys(gpu.name for host in request.hosts for gpu in host.gpus if gpu.inferred)
+    guesses += [f"the capability of {name}" for name in names]
+    if guesses:
+        summary = (
+            f"envfix inferred these facts about torch {build.name}, and did not measure them: "
+        )
+        summary += ", ".join(guesses)
+        yield Finding(
+            "inferred",
+            "unknown",
+            "note",
+            summary,
+            "`envfix verify` on the GPU tells whether it works",
+        )
+    if build.cuda and not any(host.gpus for host in request.hosts):
+        summary = "this is a CUDA build: it runs on the CPU too, but is several GB larger"
+        yield Finding("cuda-on-cpu", "none", "note", summary)

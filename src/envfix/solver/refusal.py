@@ -16,7 +16,7 @@ from envfix.model.host import FROM_FLAG, Host
 from envfix.model.plan import OLDEST_PYTHON_MINOR
 from envfix.model.stack import Stack
 from envfix.model.torch_build import TorchBuild
-from envfix.solver.choose import Request, best_build, survey
+from envfix.solver.choose import Request, Survey, best_build, survey
 from envfix.solver.fleet import kinds_of
 
 _NAMED = 5
@@ -29,6 +29,14 @@ def refuse_for(findings: list[Finding], lead: str = "") -> RefusalError:
         "\n".join(dict.fromkeys(finding.fix for finding in findings if finding.fix)),
         findings,
     )
+
+
+def survey_or_refuse(request: Request, first: bool = False) -> tuple[Survey, TorchBuild]:
+    """The survey, and the best build in it."""
+    found = survey(request, first=first)
+    if not found.best:
+        raise explain_refusal(request)
+    return found, found.best
 
 
 def explain_refusal(request: Request, lead: str = "") -> RefusalError:
