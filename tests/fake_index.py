@@ -171,6 +171,22 @@ class DefaultIndex(Server):
         return pins
 
 
+class DatedIndex(DefaultIndex):
+    """Its files have upload times."""
+
+    day = "2020-01-01"
+
+    def link(self, page, file_name, href, data=None):
+        super().link(page, file_name, href, data)
+        head, _, tail = self.pages[page].rpartition(b"<a ")
+        self.pages[page] = head + f'<a data-upload-time="{self.day}T12:00:00Z" '.encode() + tail
+
+    def release(self, name, version, day, code="", requires=(), module=None, **options):
+        self.day = day
+        files = {f"{module or name.replace('-', '_')}/__init__.py": code}
+        self.add(name, version, requires, files=files, **options)
+
+
 class TorchIndex(Server):
     def __init__(self, default):
         super().__init__(missing=403)

@@ -1,4 +1,4 @@
-"""Every command still gives the JSON and the exit code of the release, wording aside."""
+"""Every command still gives the JSON and the exit code of commit 5ce96f8, wording aside."""
 
 import json
 import re
@@ -11,6 +11,7 @@ from fake_nvidia import simulated_machine
 from logs.simulated import ECC, NO_KERNEL, OUT_OF_MEMORY, PEER_GONE, launcher, steps, traceback
 from released.recordings import HERE
 from released.simulated_engine import simulated_engine
+from released.steps import host_file, on, record_flags, written  # noqa: F401
 
 # What `detect` reads from the real machine under the simulated GPUs.
 MACHINE = ("glibc", "musl", "shm_mib", "platforms", "system_cudnn")
@@ -18,32 +19,9 @@ PY = ("--python", "3.11")
 NCCL = "nvidia/nccl/lib/libnccl.so.2"
 
 
-def on(gpu, driver="580"):
-    return "--host", "host.json", "--gpu", gpu, "--driver", driver
-
-
-@pytest.fixture(autouse=True)
-def _host_file(user):
-    """Keeps this machine's own facts out of the answers."""
-    host = {"format": 1, "gpus": [], "os": "linux", "arch": "x86_64", "glibc": "2.35"}
-    user.write("host.json", json.dumps(host))
-
-
-def written(recorded, user, name, sample=None, varies=()):
-    """Hold a file that a command wrote to the release's, which is also kept as a sample."""
-    text = (user.folder / name).read_text()
-    recorded.compare(name, json.loads(text), varies)
-    if sample:
-        recorded.keep(sample, text)
-
-
 def test_flags(recorded):
     commands = "detect resolve install verify check diagnose fix build pin".split()  # noqa: SIM905
-    for command in ("", *commands, "catalog show", "catalog update"):
-        text = recorded.run(*command.split(), "--help").ok().out
-        options = re.findall(r"(?m)^ +(-[\w-]+(?:, -[\w-]+)*)( \S)?", text)
-        takes_value = {flag: bool(value) for flags, value in options for flag in flags.split(", ")}
-        recorded.compare(command or "envfix", takes_value)
+    record_flags(recorded, "", *commands, "catalog show", "catalog update")
     assert re.fullmatch(r"envfix \d\S+\n", recorded.run("--version").ok().out)
     recorded("unknown-command", "mend")
     recorded("unknown-flag", "detect", "--gpus")

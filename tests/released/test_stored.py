@@ -1,4 +1,4 @@
-"""What the release wrote opens whole. Its samples in `stored/` never change."""
+"""What the releases wrote opens whole. Its samples in `stored/` never change."""
 
 import json
 import shutil
@@ -9,6 +9,9 @@ from native import record_line
 from released.recordings import HERE, PYTHON, differences
 from released.simulated_engine import simulated_engine
 from user import H100
+
+from envfix.environment.venv_steps import read_preloads
+from envfix.model.plan import Plan
 
 STORED = HERE / "stored"
 LOCKED = {
@@ -128,3 +131,39 @@ def test_a_recipes_files_are_known_as_ours_and_replaced(user, plan, kind, others
     user.envfix("resolve", "torch==2.10.0", *H100, "--format", "docker").ok()
     left = user.files().keys() & record["files"].keys()
     assert left <= json.loads(user.files()["envfix-recipe.json"])["files"].keys()
+
+
+@pytest.mark.parametrize("name", ["project/plan", "framework-plan", "extension-plan"])
+def test_a_plan_of_format_2_keeps_every_value_and_is_checked(user, name):
+    stored = json.loads(sample(f"{name}.json"))
+    again = json.loads(json.dumps(Plan.from_json(stored).to_json()))
+    assert (stored["format"], list(differences(stored, again))) == (2, [])
+    assert user.json("check", user.write("plan.json", json.dumps(stored)))["kind"] == "plan"
+
+
+@pytest.mark.slow
+def test_a_projects_plan_gives_a_venv_in_which_the_project_imports(user, pypi):
+    pypi.add("jars", "2.0", files={"jars/__init__.py": "class Lid: ..."})
+    pypi.add("pyyaml", "5.0", files={"yaml/__init__.py": ""})
+    for name in ("plan.json", "requirements.txt"):
+        user.write(f"gpu-env/{name}", sample(f"project/{name}"))
+    user.write("src/canning/lids.py", "from jars import Lid")
+    user.envfix("install", "--no-verify").ok()
+    user.run(".venv/bin/python", "-c", "import yaml, canning.lids").ok()
+
+
+def test_a_preloader_tells_which_libraries_it_opens(tmp_path):
+    (tmp_path / "envfix_cuda_libraries.py").write_text(sample("preloader.txt"))
+    (tmp_path / "envfix_cuda_libraries.pth").write_text("import envfix_cuda_libraries\n")
+    libraries = [f"nvidia/cublas/lib/lib{name}.so.12" for name in ("cublasLt", "cublas")]
+    assert read_preloads(tmp_path) == {"ctranslate2": {"libraries": libraries, "on_cpu": False}}
+
+
+def test_a_measured_release_is_judged_without_reading_its_wheel_again(user, pypi):
+    pypi.add("ctranslate2", "4.99.0")  # this wheel has no GPU code, so only the sample can refuse
+    measured = user.write(
+        "overlay/measured/ctranslate2-4.99.0-x86_64.json", sample("measured.json")
+    )
+    user.env["ENVFIX_CATALOG"] = measured.parents[1]
+    result = user.envfix("resolve", "ctranslate2", "--no-torch", *H100, "--json")
+    assert (result.code, result.json["findings"][0]["rule"]) == (1, "no-kernel")
