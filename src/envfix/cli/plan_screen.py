@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 from packaging.utils import canonicalize_name
+from packaging.version import Version
 
 from envfix.cli import output
 from envfix.environment.locate import Python
@@ -112,7 +113,7 @@ def _reason_lines(rejected: tuple[Rejected, ...], verbose: bool) -> list[str]:
             groups.setdefault(build.reason, []).append(build)
     lines = []
     for reason, builds in groups.items():
-        newest, oldest = builds[0].version, builds[-1].version
+        oldest, newest = (end(Version(build.version) for build in builds) for end in (min, max))
         versions = newest if newest == oldest else f"{oldest} to {newest}"
         variants = sorted({build.variant for build in builds})
         listed = f" {'/'.join(variants)}" if builds[0].rule not in _ANY_VARIANT else ""
