@@ -64,6 +64,31 @@ def test_a_resolvers_failure_gives_the_range(text):
     assert fix.startswith("change `numpy==2.1.0` to `numpy<2,>=1.22`")
 
 
+@pytest.mark.parametrize(
+    ("written", "specifier"),
+    [
+        ("==1.26.*", "==1.26.*"),
+        ("==1.26.x", "==1.26.*"),
+        (">=1.22,!=1.24.*,<2", ">=1.22,!=1.24.*,<2"),
+        (">=1.26.0.dev0,<2", ">=1.26.0.dev0,<2"),
+        (">=1.22.*,<2", ">=1.22,<2"),
+        (">=1.22+mkl,<2", ">=1.22,<2"),
+        (" >= v1.22 and < 2.", ">=1.22,<2"),
+    ],
+)
+def test_a_range_is_read_whole_from_a_message_and_from_a_resolver(written, specifier):
+    raised = diagnose_text(traceback(f"ImportError: this requires numpy{written}"))
+    assert raised.command == f"python -m pip install 'numpy{specifier}'"
+    report = f"The user requested numpy==2.1.0\nviewer 1.4 depends on numpy{written}\n"
+    fix = diagnose_text(f"{report}ERROR: ResolutionImpossible").cause.fix
+    assert fix.startswith(f"change `numpy==2.1.0` to `numpy{specifier}`")
+
+
+def test_a_version_that_a_reporter_left_vague_is_not_held_against_a_range():
+    text = "numpy version: 1.26.x\n" + traceback("ImportError: this requires numpy>=1.20")
+    assert "1.26.x" not in diagnose_text(text).cause.summary
+
+
 def test_two_packages_that_disagree_are_both_named():
     cause = diagnose_text(
         "viewer 1.4 depends on numpy<2\nplots 3.0 depends on numpy>=2\nERROR: ResolutionImpossible"

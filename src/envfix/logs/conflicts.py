@@ -5,18 +5,17 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import combinations
 
-from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.utils import canonicalize_name
 
 from envfix.logs.log import Log
 from envfix.logs.matching import Hit
 from envfix.logs.rules import marks
 from envfix.model.versions import overlap
+from envfix.skew.ranges import RANGE, specifier_of
 
-_CLAUSE = r"(?:[<>]=?|[=!~]=)\d(?:[\w.+]{0,30}[\w*])?"
 _REQUIREMENT = (
     r"(?P<name>[A-Za-z][\w.-]{0,60})(?:\[[\w,-]{1,60}\])?(?:\{[^}]{1,200}\})?"
-    rf"(?P<range>{_CLAUSE}(?:(?:, ?| and ){_CLAUSE}){{0,8}})"
+    rf" ?(?P<range>{RANGE})"
 )
 _DEPENDS = re.compile(
     r"(?<!\S)(?P<who>[\w.-]{1,60})(?:\[[\w,-]{1,60}\])?(?:(?: |[<>=]=)(?P<version>\d[\w.+]{0,30}))?"
@@ -60,10 +59,7 @@ def unmet_demands(log: Log) -> list[Demand]:
 
 def demand_of(match: re.Match[str]) -> Demand | None:
     groups = match.groupdict("")
-    specifier = groups["range"].replace(" and ", ",").replace(" ", "")
-    try:
-        SpecifierSet(specifier)
-    except InvalidSpecifier:
+    if not (specifier := specifier_of(groups["range"])):
         return None
     who = "" if groups.get("who") == "project" else groups.get("who", "")  # uv's `your project`
     package, found = canonicalize_name(groups["name"]), groups.get("found", "").rstrip(".")

@@ -10,6 +10,7 @@ from envfix.catalog.packages import facts_of, torch_family
 from envfix.logs.conflicts import Demand, demand_of, unmet_demands
 from envfix.logs.matching import Case, Hit
 from envfix.logs.rules import Alternative, look_up
+from envfix.model.versions import parse_version
 from envfix.skew.clash import PYTHON, Clash, clash_of
 from envfix.skew.pins import SkewPin, find_pins, older_caller
 from envfix.skew.site import SitePackages
@@ -153,8 +154,8 @@ def _stated_versions(clash: Clash, case: Case) -> Iterator[tuple[str, str]]:
         )
         found = (pattern.search(line.text) for line in case.log.lines)
         versions = {(match[1] or match[2]).rstrip(".") for match in found if match}
-        if len(versions) == 1:
-            yield name, versions.pop()
+        if len(versions) == 1 and parse_version(version := versions.pop()):
+            yield name, version
 
 
 def _fix(clash: Clash, pin: SkewPin | None, site: SitePackages, case: Case) -> str:

@@ -7,13 +7,11 @@ from functools import cache
 from pathlib import Path
 
 from envfix.catalog.names import span_of
+from envfix.skew.ranges import RANGE, specifier_of
 from envfix.skew.tracebacks import Raised
 from envfix.system.toml import parse_toml
 
-_CLAUSE = r"(?:[<>]=?|[=!~]=) ?v?\d+(?:\.\d+)*(?:(?:a|b|rc|\.post)\d+)?"
-_REQUIREMENT = re.compile(
-    rf"(?<![\w.-])([A-Za-z][\w.-]{{0,60}})(?:\[\w+\])?`? ?({_CLAUSE}(?:(?:, ?| and ){_CLAUSE})*)"
-)
+_REQUIREMENT = re.compile(rf"(?<![\w.-])([A-Za-z][\w.-]{{0,60}})(?:\[\w+\])?`? ?({RANGE})")
 _DEMAND = re.compile(r"requir|install|need|upgrade|must|incompatible", re.IGNORECASE)
 _FAILED_IMPORT = re.compile(r"No module named |cannot import name ")
 
@@ -47,10 +45,11 @@ def breaks_in(raised: Raised) -> Iterator[Break]:
     message = " ".join(raised.lines[:3])
     if _DEMAND.search(message) and not _FAILED_IMPORT.match(message):
         for found in _REQUIREMENT.finditer(message):
-            text = re.sub(r"[ v]", "", found[2].replace(" and ", ","))
+            # The default index has no local versions, so a pin must do without them.
+            text = specifier_of(re.sub(r"\+[\w.]+", "", found[2]))
             before = message[max(0, found.start() - 20) : found.start()]
             # `x==1.0` mostly tells what was found, and only after these words what is wanted.
-            if not text.startswith("==") or re.search(r"(install|requires) \W?$", before):
+            if text and (text[:2] != "==" or re.search(r"(install|requires) \W?$", before)):
                 yield Break(found[1], text)
 
 
