@@ -238,3 +238,19 @@ def test_the_packages_are_cleared_only_with_evidence(error, confidence, cleared)
 )
 def test_a_known_break_points_the_right_way(error, requirements):
     assert diagnose_text(error).requirements == requirements
+
+
+@pytest.mark.parametrize(
+    ("error", "category", "said"),
+    [
+        ("ModuleNotFoundError: No module named '_sqlite3'", "library-missing", "libsqlite3-dev"),
+        ("ModuleNotFoundError: No module named '_tkinter'", "library-missing", "python3-tk"),
+        ("ModuleNotFoundError: No module named 'resource'", "feature-unsupported", "WSL2"),
+        ("ModuleNotFoundError: No module named 'winreg'", "feature-unsupported", "on Windows"),
+        ("AttributeError: module 'os' has no attribute 'fork'", "feature-unsupported", "WSL2"),
+        ("ModuleNotFoundError: No module named 'telnetlib'", "version-skew", "3.12 or older"),
+    ],
+)
+def test_pythons_version_is_blamed_only_where_another_would_help(error, category, said):
+    cause = diagnose_text(traceback(error, file=f"{SITE}/peft/a.py")).cause
+    assert (cause.category, said in cause.fix) == (category, True)

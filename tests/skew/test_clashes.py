@@ -119,6 +119,11 @@ def test_an_unknown_import_name_is_never_taken_for_a_distribution():
     "error",
     [
         "ImportError: cannot import name 'load' from 'datasets' (/srv/job/datasets/__init__.py)",
+        "ImportError: cannot import name 'Queue' from 'queue' (/srv/job/queue.py)",
+        "AttributeError: partially initialized module 'random' has no attribute 'randint'",
+        "AttributeError: module 'numpy' has no attribute 'array' (consider renaming 'numpy.py')",
+        "ModuleNotFoundError: No module named 'datasets.coco'; 'datasets' is not a package",
+        "ModuleNotFoundError: No module named 'code.utils'; 'code' is not a package",
         "AttributeError: 'NoneType' object has no attribute 'shape'",
         "TypeError: my_step() got an unexpected keyword argument 'lr'",
         "ValueError: the batch must have size>=2",
@@ -130,6 +135,14 @@ def test_an_unknown_import_name_is_never_taken_for_a_distribution():
 )
 def test_the_projects_own_mistakes_are_no_clash(error):
     assert offline(traceback(error))[0] is None
+
+
+@pytest.mark.parametrize(
+    "folder", ["/usr/lib/python3.10/", "/opt/py/lib/python3.13t/", "C:\\Python310\\lib\\"]
+)
+def test_pythons_own_file_that_lacks_a_name_is_a_clash(folder):
+    error = f"ImportError: cannot import name 'Self' from 'typing' ({folder}typing.py)"
+    assert offline(traceback(error))[0].provider == "python"
 
 
 def test_a_lazy_import_is_read_through_to_its_cause():

@@ -23,8 +23,14 @@ PYTHON = "python"
 """The provider of the standard library's modules."""
 ClashKind = Literal["absent", "module", "name", "member", "signature", "stated", "inside"]
 
-_STANDARD = sys.stdlib_module_names | {"distutils", "imp", "cgi", "audioop", "imghdr", "pipes"}
+# envfix's own Python need not be the program's, so what recent ones added or removed counts too.
+_STANDARD = sys.stdlib_module_names | {
+    *("distutils", "imp", "asyncore", "asynchat", "smtpd", "lib2to3", "aifc", "audioop", "cgi"),
+    *("cgitb", "crypt", "imghdr", "nntplib", "pipes", "sndhdr", "sunau", "telnetlib", "xdrlib"),
+    *("tomllib", "annotationlib"),
+}
 _MODULE = re.compile(r"No module named '?([\w.]+)")
+_NOT_A_PACKAGE = re.compile(r"([\w.]+)'? is not a package")
 _NAME = re.compile(
     r"cannot import name '?(?P<name>\w+)'? from (?:partially initialized module )?"
     r"'?(?P<module>[\w.]+)'?(?: \(most likely[^)]*\))?(?: \((?P<path>.*?\.\w+)\))?"
@@ -185,13 +191,13 @@ def _lacking(raised: Raised, frames: list[Frame], site: SitePackages) -> Clash |
         message += f" from {source[1]}"
     if found := _NAME.search(message) or _ATTRIBUTE.search(message):
         module, provider = found["module"], _provider(found["module"], site)
-        place = Frame(found["path"] or "")
-        if provider != PYTHON and not place.module and (place.path or not provider):
-            return None  # a module of the project's own
+        if _is_local(provider, Frame(found["path"] or ""), message):
+            return None
         return Clash("name", provider, module, found["name"])
     if found := _MODULE.search(message):
         module, provider = found[1], _provider(found[1], site)
-        if "is not a package" in message and not provider:
+        # A single file with a package's name is the project's, and hides that package.
+        if (file := _NOT_A_PACKAGE.search(message)) and not (provider and "." in file[1]):
             return None
         partly = "." in module and (provider or not site.folders)
         there = provider == PYTHON or provider in site.versions or (partly and not site.folders)
@@ -209,6 +215,16 @@ def _lacking(raised: Raised, frames: list[Frame], site: SitePackages) -> Clash |
         clash = _defined("signature", f"{name}({found[2]})" if found[2] else name, frames, site)
         return clash if clash.provider or (frames and frames[-1].module) else None
     return None
+
+
+def _is_local(provider: str | None, file: Frame, message: str) -> bool:
+    """Whether the module that lacks a name is the project's own, even if its name is taken."""
+    if "consider renaming" in message:
+        return True
+    if provider == PYTHON:
+        hidden = file.path.endswith(".py") and not file.standard
+        return hidden or "partially initialized" in message
+    return not file.module and bool(file.path or not provider)
 
 
 def _provider(module: str, site: SitePackages) -> str | None:

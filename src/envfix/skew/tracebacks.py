@@ -26,7 +26,7 @@ _CHAINED = re.compile(r"The above exception was the direct|During handling of th
 _PREFIX = re.compile(r"^(?:\[rank\d+\]: ?|\(\w+ pid=\d+\) )+")
 _INSTALLED = re.compile(r".*/(?:site|dist)-packages/(?:[^/]+\.egg/)?(.+?)(?:/?_*init_*)?\.[^/]+$")
 _COMPILED = re.compile(r"(\w+(?:/\w+)+)\.pyx?$")
-_STANDARD = re.compile(r"^<|/(?:lib(?:64)?/python3[.\d]*|Lib|lib)/(?!.*-packages/)[\w/]+\.py$")
+_STANDARD = re.compile(r"^<|/(?:lib(?:64)?/python3[.\d]*t?|Lib|lib)/(?!.*-packages/)[\w/]+\.py$")
 
 
 @dataclass(frozen=True)
