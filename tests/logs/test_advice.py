@@ -5,7 +5,7 @@ import re
 import pytest
 
 from envfix.logs import diagnose_text
-from envfix.logs.rules import rules, settings
+from envfix.logs.rules import advice_entries, rules
 from envfix.skew.breaks import known_breaks
 
 SITE = "/v/lib/python3.11/site-packages"
@@ -134,7 +134,7 @@ def test_a_paste_gives_both_versions_and_the_pin():
 
 def test_advice_is_only_for_rules_that_exist():
     names = {name for rule in rules() for name in (rule.id, rule.category)} | {"unrecognised"}
-    assert {name for entry in settings() for name in entry["for"]} <= names
+    assert {name for entry in advice_entries() for name in entry["for"]} <= names
 
 
 @pytest.mark.parametrize("row", [r for r in known_breaks() if r.why], ids=lambda r: r.sample[-50:])

@@ -159,7 +159,7 @@ def test_a_number_that_decides_is_not_lost_among_its_like():
 
 
 def test_every_sample_survives_in_the_middle_of_a_large_log(monkeypatch):
-    monkeypatch.setattr("envfix.logs.sift._ENDS_BYTES", 0)
+    monkeypatch.setattr("envfix.logs.excerpts._ENDS_BYTES", 0)
     filler = "waiting for the next batch of data\n" * 200
     for rule in rules():
         diagnosis = diagnose_text(f"{filler}{rule.sample}\n{filler}")

@@ -7,7 +7,7 @@ from typing import Any
 
 from envfix.catalog.indexes import pytorch_index
 from envfix.freezing.compare import Difference, Side, compare
-from envfix.freezing.going_back import going_back
+from envfix.freezing.revert import revert_commands
 from envfix.freezing.snapshots import Snapshot, named_like, read_snapshot
 from envfix.host.select import HostFlags, select_hosts
 from envfix.model.finding import Finding
@@ -60,4 +60,4 @@ def diff(options: DiffOptions) -> DiffResult:
     judged_on = here if known else sides[1].hosts or sides[0].hosts or here
     changes, findings = compare(sides[0], sides[1], judged_on)
     torch_index = (options.torch_index or pytorch_index()).rstrip("/")
-    return DiffResult(old, new, changes, findings, going_back(old, new, changes, torch_index))
+    return DiffResult(old, new, changes, findings, revert_commands(old, new, changes, torch_index))

@@ -12,13 +12,13 @@ from envfix.environment.audit.python_imports import top_modules
 from envfix.environment.inventory import Inventory
 from envfix.environment.venv_steps import read_preloads
 from envfix.errors import RefusalError
-from envfix.freezing.by_hand import HandWork
 from envfix.freezing.finder import Finder
 from envfix.freezing.left_out import left_out
-from envfix.freezing.move import Mover
+from envfix.freezing.lock_entries import LockEntry, pylock_of
+from envfix.freezing.manual_changes import ManualChanges
 from envfix.freezing.pins import MALFORMED, FrozenPin, channel_of, installed_pins, planned_packages
 from envfix.freezing.recipes import with_builds
-from envfix.freezing.rows import LockEntry, pylock_of
+from envfix.freezing.retarget import Retargeter
 from envfix.index.settings import Indexes
 from envfix.judge import judge
 from envfix.judge.neighbours import judge_neighbours
@@ -57,8 +57,8 @@ class Capture:
     def plan(self, indexes: Indexes, out: Path, hashes: bool) -> tuple[Plan, str]:
         """Returns `pylock.toml` too."""
         inventory, out = self._audit.inventory, out.resolve()
-        work = HandWork(inventory)
-        pins = work.with_edits(installed_pins(inventory), small=True, every=hashes)
+        manual = ManualChanges(inventory)
+        pins = manual.with_edits(installed_pins(inventory), small=True, every=hashes)
         with tempfile.TemporaryDirectory(prefix="envfix-") as scratch:
             folder = Path(scratch).resolve()
             finder = Finder(inventory, self._request, indexes, out, folder, self._torch)
@@ -76,7 +76,7 @@ class Capture:
         changes = list(self._changes(finder, pins, packages))
         findings = [
             *self._checked(stack, {change.package for change in changes}, packages),
-            *left_out(finder, work, pins, packages, carried),
+            *left_out(finder, manual, pins, packages, carried),
             *self._notes,
         ]
         needed = {name for d in inventory.active.values() for name in inventory.needs(d)}
@@ -93,7 +93,7 @@ class Capture:
             changes=tuple(changes),
             project=project,
             frozen=True,
-            settings=work.settings()[0],
+            settings=manual.settings()[0],
         )
         with contextlib.suppress(OSError, ValueError):  # what `setup` built old sources with
             limits = (inventory.layout.prefix / ".envfix/build-constraints.txt").read_text()
@@ -137,16 +137,18 @@ class Capture:
         others = {*pins, *(component.name for component in before.others)} - {"torch"}
         unfit = [finding for finding in faults if finding.subject not in others]
         why = next((finding.summary for finding in unfit), finder.missing.get("torch"))
-        mover, moved = Mover(finder, pins, found, own, self._progress), None
+        retargeter, moved = Retargeter(finder, pins, found, own, self._progress), None
         if own and why:
             try:
-                moved = mover.move_torch(own, all(finding.subject != "torch" for finding in unfit))
+                moved = retargeter.move_torch(
+                    own, all(finding.subject != "torch" for finding in unfit)
+                )
             except RefusalError:
                 if unfit:
                     raise
                 self._torch = None
         else:
-            moved = mover.keep_torch({finding.subject for finding in faults})
+            moved = retargeter.keep_torch({finding.subject for finding in faults})
         if not moved:
             return found
         self._torch, self._measured = moved.lock.stack.torch, moved.lock.stack.others

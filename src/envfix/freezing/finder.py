@@ -22,8 +22,8 @@ from envfix.environment.audit.facts import is_nvidia_package
 from envfix.environment.inventory import Inventory
 from envfix.errors import InputError
 from envfix.extensions.tags import tag_ranks
+from envfix.freezing.lock_entries import LockEntry, Row, from_rows, rows_in, with_row
 from envfix.freezing.pins import FrozenPin, channel_of
-from envfix.freezing.rows import LockEntry, Row, from_rows, rows_in, with_row
 from envfix.index.http import AbsentError, Client, local_path
 from envfix.index.pages import Wheel, list_releases
 from envfix.index.remote import MAX_WHEEL_BYTES, open_wheel

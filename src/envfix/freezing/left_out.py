@@ -4,8 +4,8 @@ import os
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 
-from envfix.freezing.by_hand import HandWork
 from envfix.freezing.finder import Finder
+from envfix.freezing.manual_changes import ManualChanges
 from envfix.freezing.pins import FrozenPin
 from envfix.model.finding import Finding, Severity
 from envfix.model.plan import Package
@@ -17,7 +17,7 @@ NOT_CAPTURED = "not-captured"
 
 def left_out(
     finder: Finder,
-    work: HandWork,
+    manual: ManualChanges,
     pins: Mapping[str, FrozenPin],
     packages: Mapping[str, Package],
     carried: Collection[Path],
@@ -71,16 +71,16 @@ def left_out(
         )
     yield from _listed(
         NOT_CAPTURED,
-        work.strays(),
+        manual.strays(),
         "the plan leaves out these files in `site-packages`, which belong to no package",
         "copy them into the new environment",
     )
-    folders = [*map(str, (f for f in work.further_folders(pins) if f not in carried))]
+    folders = [*map(str, (f for f in manual.further_folders(pins) if f not in carried))]
     folders += filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
     yield from _listed(NOT_CAPTURED, folders, "the plan leaves out these folders on `sys.path`")
     yield from _listed(
         NOT_CAPTURED,
-        [*work.settings()[1], *work.variables()],
+        [*manual.settings()[1], *manual.variables()],
         "the activation sets these variables, which the plan leaves out as they may hold secrets",
         "set them again in the new environment",
     )

@@ -7,8 +7,8 @@ from envfix.catalog.packages import facts_of
 from envfix.environment.audit import Audit
 from envfix.errors import RefusalError
 from envfix.freezing.finder import Finder
+from envfix.freezing.lock_entries import LockEntry, pylock_of
 from envfix.freezing.pins import FrozenPin
-from envfix.freezing.rows import LockEntry, pylock_of
 from envfix.judge import judge_component
 from envfix.model.finding import Finding, errors_in
 from envfix.model.host import Gpu, Host

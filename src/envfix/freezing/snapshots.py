@@ -14,8 +14,8 @@ from envfix.environment.inventory import Inventory
 from envfix.environment.layout import read_layout
 from envfix.environment.locate import is_environment, own_python
 from envfix.errors import InputError
-from envfix.freezing.by_hand import HandWork
 from envfix.freezing.freeze_file import read_freeze_file
+from envfix.freezing.manual_changes import ManualChanges
 from envfix.freezing.pins import FrozenPin, installed_pins, seeds_of
 from envfix.judge import judge
 from envfix.model.finding import Finding
@@ -67,9 +67,9 @@ def read_snapshot(path: Path, here: Host, hashes: bool) -> Snapshot:
         raise InputError(f"`{path}` does not exist", _TAKES)
     if is_environment(path):
         inventory = Inventory(read_layout(path, own_variables()))
-        layout, work = inventory.layout, HandWork(inventory)
-        pins = work.with_edits(installed_pins(inventory), small=False, every=hashes)
-        settings, seeds = work.settings()[0], frozenset(seeds_of(inventory))
+        layout, manual = inventory.layout, ManualChanges(inventory)
+        pins = manual.with_edits(installed_pins(inventory), small=False, every=hashes)
+        settings, seeds = manual.settings()[0], frozenset(seeds_of(inventory))
         return Snapshot(
             "environment", path, pins, layout.python, settings, inventory=inventory, seeds=seeds
         )

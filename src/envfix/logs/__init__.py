@@ -11,15 +11,15 @@ from packaging.version import Version
 from envfix.errors import InputError
 from envfix.host.select import HostFlags
 from envfix.logs.builds import candidates, judged
-from envfix.logs.conclude import conclude
 from envfix.logs.diagnosis import Diagnosis
+from envfix.logs.excerpts import Excerpter
 from envfix.logs.facts import read_facts
 from envfix.logs.lines import read_lines, readable
 from envfix.logs.log import Log
 from envfix.logs.matching import Case, all_patterns, find_hits
 from envfix.logs.privacy import names_in
 from envfix.logs.ranking import rank
-from envfix.logs.sift import Sifter
+from envfix.logs.root_cause import find_root_cause
 from envfix.logs.source import log_files, read_blocks, text_blocks
 from envfix.model.finding import Finding, worst_first
 from envfix.model.host import Host
@@ -89,11 +89,11 @@ def diagnose_text(
 
 
 def _read(sources: Sequence[tuple[str, Iterable[bytes]]]) -> Log:
-    sifter = Sifter(all_patterns(), max(len(sources), 1))
+    excerpter = Excerpter(all_patterns(), max(len(sources), 1))
     return Log(
         line
         for name, blocks in sources
-        for span in sifter.sift(blocks)
+        for span in excerpter.excerpts(blocks)
         for line in read_lines(name, span.line, span.data)
     )
 
@@ -112,4 +112,4 @@ def _diagnose(
     stacks = stacks or candidates(facts)
     findings = worst_first([*audited, *judged(stacks, facts)])
     case = Case(log, facts, stacks, findings, site, at_hand.releases)
-    return replace(conclude(rank(find_hits(case), log), case), names=names_in(log.lines))
+    return replace(find_root_cause(rank(find_hits(case), log), case), names=names_in(log.lines))

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from envfix.logs.facts import Facts
+from envfix.logs.failure_setting import FailureSetting
 from envfix.logs.rules import Confidence
-from envfix.logs.setting import Setting
 from envfix.model.finding import Finding
 from envfix.model.stack import Stack
 from envfix.skew.clash import Clash
@@ -34,7 +34,7 @@ class Diagnosis:
     """The user and host names in the log, for a public report to leave out."""
     clash: Clash | None = None
     """The two packages that disagree, for `envfix fix` to settle."""
-    setting: Setting | None = None
+    setting: FailureSetting | None = None
     repairable: bool = False
     """`envfix fix` has something to try."""
 

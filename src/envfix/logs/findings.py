@@ -10,12 +10,12 @@ from envfix.catalog.system_libraries import missing_library
 from envfix.judge.advisories import finding_of as advisory_finding
 from envfix.logs.advice import advised
 from envfix.logs.diagnosis import ALTERNATIVE
+from envfix.logs.failure_setting import FRAMEWORKS
 from envfix.logs.lines import Line
 from envfix.logs.matching import Case, Hit
 from envfix.logs.privacy import without_tokens
 from envfix.logs.ranking import Ranking
 from envfix.logs.rules import look_up
-from envfix.logs.setting import FRAMEWORKS
 from envfix.model.finding import Finding
 
 _QUOTED = 320

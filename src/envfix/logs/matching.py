@@ -11,11 +11,11 @@ from envfix.judge import judge
 from envfix.judge.conditions import holds, versions_of
 from envfix.logs.builds import listed_targets_run
 from envfix.logs.facts import FROM_PROSE, Facts
+from envfix.logs.failure_setting import MARKS, FailureSetting, setting_at
 from envfix.logs.lines import Line
 from envfix.logs.log import Found, Log
 from envfix.logs.patterns import Pattern
 from envfix.logs.rules import Rule, look_up, lookups, marks, patterns, rules
-from envfix.logs.setting import MARKS, Setting, setting_at
 from envfix.model.finding import Finding
 from envfix.model.stack import Stack
 from envfix.skew.site import SitePackages
@@ -56,9 +56,9 @@ class Case:
     site: SitePackages = field(default_factory=SitePackages)
     releases: "Callable[[str | None], ReleaseReader] | None" = None
     """Reads an index for a version of Python. None when offline."""
-    _settings: dict[int, Setting] = field(default_factory=dict)
+    _settings: dict[int, FailureSetting] = field(default_factory=dict)
 
-    def setting(self, index: int) -> Setting:
+    def setting(self, index: int) -> FailureSetting:
         """Of the line with this index."""
         if index not in self._settings:
             self._settings[index] = setting_at(self.log, index, self.facts.host, self.site)

@@ -96,8 +96,8 @@ def marks() -> dict[str, tuple[Pattern, ...]]:
 
 
 @cache
-def settings() -> list[dict[str, Any]]:
-    return list(load(DATA / "settings.toml")["advice"])
+def advice_entries() -> list[dict[str, Any]]:
+    return list(load(DATA / "advice.toml")["advice"])
 
 
 def look_up(table: str, text: str) -> str:

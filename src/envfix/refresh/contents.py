@@ -16,7 +16,7 @@ from envfix.binary.elf import read_elf
 from envfix.binary.fatbin import read_kernels
 from envfix.binary.source import InvalidBinaryError
 from envfix.project import markers
-from envfix.refresh.listing import Listed
+from envfix.refresh.listing import PlatformRelease
 
 MAX_LIBRARY_BYTES = 8 * 2**30
 MAX_TEXT_BYTES = 16 * 2**20
@@ -40,7 +40,7 @@ def text_of(archive: ZipFile, pattern: str) -> bytes:
     return archive.read(_within(found[0], MAX_TEXT_BYTES)) if found else b""
 
 
-def requirements(archive: ZipFile, wheel: Listed) -> dict[str, SpecifierSet]:
+def requirements(archive: ZipFile, wheel: PlatformRelease) -> dict[str, SpecifierSet]:
     """What the wheel requires on its platform, by package."""
     metadata = BytesHeaderParser().parsebytes(text_of(archive, r"^[^/]+\.dist-info/METADATA"))
     if not metadata:

@@ -18,7 +18,7 @@ _OLDEST_GLIBC = MajorMinor(2, 17)  # what wheels tagged `linux` or `manylinux1` 
 
 
 @dataclass(frozen=True)
-class Listed:
+class PlatformRelease:
     """The wheels of one release for one platform, on one index."""
 
     version: Version
@@ -55,7 +55,7 @@ class Listed:
         return max(min(floors, default=_OLDEST_GLIBC), _OLDEST_GLIBC)
 
 
-def by_platform(wheels: Iterable[Wheel], channel: str = "") -> list[Listed]:
+def by_platform(wheels: Iterable[Wheel], channel: str = "") -> list[PlatformRelease]:
     """Oldest first. A wheel for any platform counts for Linux x86_64, unless that has its own."""
     groups: dict[tuple[Version, Os, Arch], list[Wheel]] = {}
     for wheel in sorted(wheels, key=lambda wheel: wheel.name.endswith("-any.whl")):
@@ -64,15 +64,17 @@ def by_platform(wheels: Iterable[Wheel], channel: str = "") -> list[Listed]:
             groups.setdefault((version, "linux", "x86_64"), [wheel])
         elif platform := _platform(wheel):
             groups.setdefault((version, *platform), []).append(wheel)
-    return [Listed(*key, tuple(groups[key]), channel) for key in sorted(groups)]
+    return [PlatformRelease(*key, tuple(groups[key]), channel) for key in sorted(groups)]
 
 
-def default_releases(client: Client, index: str, project: str) -> list[Listed]:
+def default_releases(client: Client, index: str, project: str) -> list[PlatformRelease]:
     wheels = list_wheels(client, index, project)
     return by_platform(wheel for wheel in wheels if not wheel.version.local)
 
 
-def pytorch_builds(client: Client, index: str, variants: Iterable[str]) -> Iterator[Listed]:
+def pytorch_builds(
+    client: Client, index: str, variants: Iterable[str]
+) -> Iterator[PlatformRelease]:
     """Those of `variants` and of every other that the index's common page shows.
 
     Raises AbsentError when the index has no page at all.

@@ -63,7 +63,7 @@ def _new_rows(package: str, table: Row, reader: ReleaseReader) -> list[Row]:
     before = None
     for release in releases:
         with reader.contents(release) as contents:
-            now = _Snapshot(contents, table)
+            now = _ReleaseNames(contents, table)
         row = {"version": str(release.version)}
         if before is not None:
             changes = {"added": now.beyond(before, new=True), "removed": before.beyond(now)}
@@ -74,7 +74,7 @@ def _new_rows(package: str, table: Row, reader: ReleaseReader) -> list[Row]:
     return rows
 
 
-class _Snapshot:
+class _ReleaseNames:
     """One release's modules, their names, and the members of what `members` lists."""
 
     def __init__(self, contents: WheelContents, table: Row) -> None:
@@ -103,7 +103,7 @@ class _Snapshot:
             ):
                 self.defined.setdefault(definition.name, []).append((module, definition))
 
-    def beyond(self, other: "_Snapshot", new: bool = False) -> dict[str, str]:
+    def beyond(self, other: "_ReleaseNames", new: bool = False) -> dict[str, str]:
         """What `other` lacks, without the parts of a module or class that is itself listed.
 
         Old code asks for far more of what was removed than new code does of what is `new`. So

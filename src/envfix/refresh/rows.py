@@ -13,14 +13,16 @@ from envfix.catalog.packages import facts_of
 from envfix.model.versions import MajorMinor
 from envfix.refresh import contents
 from envfix.refresh.contents import UnmeasurableError
-from envfix.refresh.listing import Listed
+from envfix.refresh.listing import PlatformRelease
 
 # torch 1.13 keeps its kernels in `libtorch_cuda_cu.so`.
 _TORCH_CUDA = r"torch/lib/(lib)?torch_cuda(_cu)?\.(so|dll)"
 LIBRARY_FILES = {"cuDNN": r"/libcudnn_ops(_infer)?\.so[.\d]*", "NCCL": r"/libnccl\.so[.\d]*"}
 
 
-def build_row(archive: ZipFile, build: Listed, relatives: Sequence[Row], before: Row | None) -> Row:
+def build_row(
+    archive: ZipFile, build: PlatformRelease, relatives: Sequence[Row], before: Row | None
+) -> Row:
     """`relatives` are other builds' rows, the nearest first. They stand in for what the wheel
     does not say, such as the versions of the libraries inside it. `before` is this build's own.
     """
@@ -74,14 +76,14 @@ def _variant(archive: ZipFile, needs: Mapping[str, SpecifierSet]) -> str:
     return "cpu"
 
 
-def library_row(archive: ZipFile, name: str, package: str, wheel: Listed) -> Row:
+def library_row(archive: ZipFile, name: str, package: str, wheel: PlatformRelease) -> Row:
     """`name` is `cuDNN` or `NCCL`."""
     targets = contents.kernels(archive, LIBRARY_FILES[name])
     row = {"package": package, "version": str(wheel.version), "arch": wheel.arch}
     return row | {"targets": targets, "basis": "measured"}
 
 
-def companion_row(archive: ZipFile, release: Listed, previous: Row) -> Row:
+def companion_row(archive: ZipFile, release: PlatformRelease, previous: Row) -> Row:
     """`previous` is the row of the release before."""
     facts = facts_of(previous["package"])
     needs = contents.requirements(archive, release)

@@ -22,7 +22,7 @@ from envfix.index.settings import Indexes
 from envfix.index.uv import IndexFailedError
 from envfix.refresh import rows
 from envfix.refresh.contents import UnmeasurableError
-from envfix.refresh.listing import Listed, default_releases, pytorch_builds
+from envfix.refresh.listing import PlatformRelease, default_releases, pytorch_builds
 
 # Earlier builds link CUDA's libraries in, whose kernels would swamp the count.
 OLDEST_MEASURABLE = Version("1.13")
@@ -48,10 +48,10 @@ def measure(
     progress: Callable[[str], None] = lambda line: None,
 ) -> Measured:
     """`again` names torch releases to measure even if the tables know them. Raises OutsideError."""
-    return _Run(dict(tables), indexes, again, progress).run(pypi_only)
+    return _Update(dict(tables), indexes, again, progress).run(pypi_only)
 
 
-class _Run:
+class _Update:
     def __init__(
         self,
         tables: dict[str, Any],
@@ -62,7 +62,7 @@ class _Run:
         self._tables, self._indexes, self._again, self._progress = tables, indexes, again, progress
         self._client = Client(indexes)
         self._result = Measured()
-        self._pages: dict[str, list[Listed]] = {}
+        self._pages: dict[str, list[PlatformRelease]] = {}
         self._libraries_seen: set[tuple[str, str, str]] = set()
 
     def run(self, pypi_only: bool) -> Measured:
@@ -86,7 +86,7 @@ class _Run:
         self._result.received = self._client.received
         return self._result
 
-    def _on_pytorchs_index(self) -> list[Listed]:
+    def _on_pytorchs_index(self) -> list[PlatformRelease]:
         """Its builds of the newest release that the tables have from there, and of later ones."""
         own = [row for row in self._builds() if row["from"] == "pytorch"]
         newest = max(Version(row["torch"]) for row in own)
@@ -115,7 +115,7 @@ class _Run:
         for os, arch in PLATFORMS:
             yield from self._tables[f"builds-{os}-{arch}"]["builds"]
 
-    def _row_of(self, build: Listed) -> Row | None:
+    def _row_of(self, build: PlatformRelease) -> Row | None:
         same = (
             row
             for row in self._tables[_table_of(build)]["builds"]
@@ -124,7 +124,7 @@ class _Run:
         )
         return next(same, None)
 
-    def _build(self, build: Listed) -> None:
+    def _build(self, build: PlatformRelease) -> None:
         own = self._tables[_table_of(build)]["builds"]
 
         def distance(row: Row) -> tuple[bool, bool, bool]:
@@ -144,7 +144,7 @@ class _Run:
             if package in row["pins"]:
                 self._library(name, package, row["pins"][package], build)
 
-    def _library(self, name: str, package: str, version: str, build: Listed) -> None:
+    def _library(self, name: str, package: str, version: str, build: PlatformRelease) -> None:
         key = (package, version, build.arch)
         known = self._tables["libraries"]["wheels"]
         listed = any((row["package"], row["version"], row["arch"]) == key for row in known)
@@ -176,7 +176,7 @@ class _Run:
             reader = partial(row_of_wheel, framework=framework, version=version, arch=release.arch)
             self._measure("frameworks", release, reader)
 
-    def _listed(self, project: str) -> list[Listed]:
+    def _listed(self, project: str) -> list[PlatformRelease]:
         """On the default index. A mirror need not have every project."""
         if project not in self._pages:
             try:
@@ -188,7 +188,9 @@ class _Run:
             self._pages[project] = found
         return self._pages[project]
 
-    def _measure(self, table: str, listed: Listed, reader: Callable[[ZipFile], Row]) -> Row | None:
+    def _measure(
+        self, table: str, listed: PlatformRelease, reader: Callable[[ZipFile], Row]
+    ) -> Row | None:
         wheel, kind = listed.sample, LISTS[table]
         self._progress(f"Measuring {wheel.name}")
         try:
@@ -206,5 +208,5 @@ class _Run:
         return row
 
 
-def _table_of(build: Listed) -> str:
+def _table_of(build: PlatformRelease) -> str:
     return f"builds-{build.os}-{build.arch}"

@@ -13,7 +13,7 @@ from itertools import chain, compress, pairwise
 
 from envfix.logs.lines import LONGEST_LINE, decoded, folded, plain
 from envfix.logs.patterns import Pattern
-from envfix.logs.triggers import VARYING, Triggers
+from envfix.logs.prefilter import VARYING, Prefilter
 
 _ENDS_BYTES = 128 * 1024
 """Kept of the start and of the end, shared between the files."""
@@ -35,7 +35,7 @@ class Excerpt:
     data: bytes
 
 
-class Sifter:
+class Excerpter:
     def __init__(self, patterns: Iterable[Pattern], files: int) -> None:
         self._patterns = list(dict.fromkeys(patterns))
         self._ends = max(_ENDS_BYTES // files, 256)
@@ -48,7 +48,7 @@ class Sifter:
         self._numeric: dict[bytes, set[Pattern]] = {}
         """Shapes whose numbers decide, as in `exitcode: -9`, with the patterns that care."""
 
-    def sift(self, blocks: Iterable[bytes]) -> list[Excerpt]:
+    def excerpts(self, blocks: Iterable[bytes]) -> list[Excerpt]:
         """What is kept of one file, in order and without overlaps."""
         spans: list[Excerpt] = []
         before, offset, line = b"", 0, 1
@@ -94,7 +94,7 @@ class Sifter:
         fresh = [shape for shape in reversed(examples) if shape not in self._seen]
         self._seen.update(fresh)
         self._seen_bytes += sum(map(len, fresh)) + 80 * len(fresh)
-        for index, pattern in self._triggers.find(fresh, self._done):
+        for index, pattern in self._prefilter.find(fresh, self._done):
             line = examples[fresh[index]]
             if pattern in self._done:
                 continue
@@ -122,8 +122,8 @@ class Sifter:
                 yield chosen[text.count("\n", 0, match.start())], pattern
 
     @cached_property
-    def _triggers(self) -> Triggers:
-        return Triggers(self._patterns)
+    def _prefilter(self) -> Prefilter:
+        return Prefilter(self._patterns)
 
 
 def _whole_lines(text: bytes, start: int, end: int) -> tuple[int, int]:

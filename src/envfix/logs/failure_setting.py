@@ -35,7 +35,7 @@ _LIBRARY = re.compile(r"\S+-packages[/\\]\S+?\.(?:so|pyd|dll)\b")
 
 
 @dataclass(frozen=True)
-class Setting:
+class FailureSetting:
     framework: str
     """Empty when the log does not tell, and so is `vendor`."""
     vendor: str
@@ -54,7 +54,7 @@ class Setting:
         return {**known, "phase": self.phase, "places": sorted(self.places)}
 
 
-def setting_at(log: Log, index: int, host: Host, site: SitePackages) -> Setting:
+def setting_at(log: Log, index: int, host: Host, site: SitePackages) -> FailureSetting:
     def marked(name: str) -> bool:
         return bool(log.first(marks()[name]))
 
@@ -74,7 +74,7 @@ def setting_at(log: Log, index: int, host: Host, site: SitePackages) -> Setting:
     near = [line, *log.before(index, 80), *log.after(index, 40)]
     places = {place for platform in host.platforms for place in _OF_PLATFORM[platform]}
     vendors = [name for name in ("amd", "apple") if marked(name)]
-    return Setting(
+    return FailureSetting(
         _framework(line, frames, log),
         "nvidia" if host.gpus else next(iter(vendors), ""),
         "install" if _any("installing", near) else "import" if importing else "run",

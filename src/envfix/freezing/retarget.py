@@ -10,8 +10,8 @@ from envfix.catalog.packages import companions, source_packages, torch_family
 from envfix.catalog.prebuilt import wheel_sources
 from envfix.errors import RefusalError
 from envfix.freezing.finder import Finder
+from envfix.freezing.lock_entries import LockEntry, rows_in
 from envfix.freezing.pins import FrozenPin
-from envfix.freezing.rows import LockEntry, rows_in
 from envfix.index.uv import IndexFailedError, NoSolutionError
 from envfix.judge.neighbours import same_files
 from envfix.model.finding import errors_in
@@ -34,7 +34,7 @@ _NO_DIGEST = ("0" * 64,)  # a lock prefers the versions of hashed packages only
 
 
 @dataclass(frozen=True)
-class Moved:
+class Retargeted:
     lock: Lock
     """Of torch and all that could move with it."""
     locked: dict[str, LockEntry]
@@ -43,7 +43,7 @@ class Moved:
     """A package that stays, one that moved, and the specifier that no longer holds."""
 
 
-class Mover:
+class Retargeter:
     def __init__(
         self,
         finder: Finder,
@@ -65,14 +65,14 @@ class Mover:
 
         self._frameworks = [n for n in gpu_frameworks() if n in locked and not self._is_direct(n)]
 
-    def keep_torch(self, unfit: Collection[str]) -> Moved | None:
+    def keep_torch(self, unfit: Collection[str]) -> Retargeted | None:
         """Move these packages alone. None if the indexes have nothing that fits better."""
         if names := [name for name in (*self._followers, *self._frameworks) if name in unfit]:
             with contextlib.suppress(RefusalError):
                 return self._around(self._own and catalog_build(self._own), names)
         return None
 
-    def move_torch(self, own: TorchBuild, may_stay: bool) -> Moved:
+    def move_torch(self, own: TorchBuild, may_stay: bool) -> Retargeted:
         """Prefers a torch with which the other packages' requirements still hold."""
         request, first = self._request(self._followers), None
         names = [*self._followers, *self._frameworks]
@@ -139,7 +139,7 @@ class Mover:
             ),
         )
 
-    def _around(self, build: TorchBuild | None, names: Collection[str]) -> Moved:
+    def _around(self, build: TorchBuild | None, names: Collection[str]) -> Retargeted:
         request = self._request(names)
         same_torch = not (build and self._own) or build.name == self._own.name
         # Packages from git, folders and URLs stay, and no index may be asked for their names.
@@ -178,7 +178,7 @@ class Mover:
         gone |= {twin for name in new for twin in same_files(name, after)}
         after = {name: locked for name, locked in after.items() if name not in gone}
         unmet = tuple(self._unmet(lock, new))
-        return Moved(lock, after, unmet)
+        return Retargeted(lock, after, unmet)
 
     def _is_direct(self, name: str) -> bool:
         return (

@@ -6,17 +6,17 @@ from dataclasses import replace
 
 from envfix.logs.advice import advised
 from envfix.logs.builds import nearest
+from envfix.logs.clashes import with_clash
 from envfix.logs.conflicts import with_conflict
 from envfix.logs.diagnosis import Diagnosis
 from envfix.logs.facts import FROM_PROSE
+from envfix.logs.failure_setting import FailureSetting
 from envfix.logs.findings import alternatives, filled, finding_of, lesser_finding, quote
-from envfix.logs.installing import with_install_command
+from envfix.logs.install_commands import with_install_command
 from envfix.logs.matching import Case, Hit
-from envfix.logs.parties import with_parties
+from envfix.logs.plain_errors import plain_error
 from envfix.logs.ranking import Ranking
-from envfix.logs.retold import retold_error
 from envfix.logs.rules import Rule, marks
-from envfix.logs.setting import Setting
 from envfix.model.finding import Finding, errors_in
 from envfix.model.remedy import OtherTorch, Require, SetVariable
 from envfix.model.stack import Stack
@@ -48,14 +48,14 @@ _UNRECOGNISED = Rule(
 )
 
 
-def conclude(ranking: Ranking, case: Case) -> Diagnosis:
+def find_root_cause(ranking: Ranking, case: Case) -> Diagnosis:
     signs = [hit for hit in ranking.hits if hit.rule.role != "noise"]
     top = signs[0] if signs and not ranking.ended_well else None
     if top.rule.id == "launcher-report" if top else _shows_failure(ranking, case):
-        top = retold_error(_trouble(ranking, case), case) or top
+        top = plain_error(_trouble(ranking, case), case) or top
     worded, clash, added = top, None, list[str]()
     if top:
-        worded, clash = with_parties(with_conflict(top, case.log), case)
+        worded, clash = with_clash(with_conflict(top, case.log), case)
         worded, added = advised(worded if clash else with_install_command(worded, case), case)
     if case.log.lines:
         case = _without_foreign_findings(
@@ -93,7 +93,7 @@ def conclude(ranking: Ranking, case: Case) -> Diagnosis:
     return replace(diagnosis, others=tuple(kept[:_MOST_OTHERS]))
 
 
-def _without_foreign_findings(case: Case, setting: Setting) -> Case:
+def _without_foreign_findings(case: Case, setting: FailureSetting) -> Case:
     """What is wrong with torch or with NVIDIA's driver does not explain another's failure."""
     no_gpu_code = case.site.folders and not case.stacks and not setting.framework
     if no_gpu_code or setting.vendor in ("amd", "apple"):

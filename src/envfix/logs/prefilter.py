@@ -17,7 +17,7 @@ _BATCH = 512
 
 
 @dataclass(frozen=True)
-class _Trigger:
+class _Keywords:
     pattern: Pattern
     words: frozenset[bytes]
     """Those that every match holds whole."""
@@ -27,7 +27,7 @@ class _Trigger:
     """Their other words, which a match can hold as parts of longer ones."""
 
     @classmethod
-    def of(cls, pattern: Pattern) -> "_Trigger":
+    def of(cls, pattern: Pattern) -> "_Keywords":
         runs = [run.encode().translate(_LETTERS, VARYING) for run in pattern.runs]
         phrases = sorted({b" ".join(run.split()) for run in runs} - {b""}, key=len, reverse=True)
         words = _whole_words(runs)
@@ -42,13 +42,13 @@ def _whole_words(runs: Sequence[bytes]) -> frozenset[bytes]:
     return frozenset(word for run in runs for word in run.split(b" ")[1:-1] if word)
 
 
-class Triggers:
+class Prefilter:
     def __init__(self, patterns: Sequence[Pattern]) -> None:
-        self._by_word: dict[bytes, list[_Trigger]] = {}
+        self._by_word: dict[bytes, list[_Keywords]] = {}
         # A pattern without ASCII letters has no words, and is looked for only at a log's ends.
-        for trigger in (trigger for trigger in map(_Trigger.of, patterns) if trigger.phrases):
-            self._by_word.setdefault(max(sorted(trigger.words), key=len, default=b""), []).append(
-                trigger
+        for keywords in (keywords for keywords in map(_Keywords.of, patterns) if keywords.phrases):
+            self._by_word.setdefault(max(sorted(keywords.words), key=len, default=b""), []).append(
+                keywords
             )
 
     def find(self, shapes: Sequence[bytes], done: set[Pattern]) -> Iterator[tuple[int, Pattern]]:
@@ -59,17 +59,17 @@ class Triggers:
             present = {b"", *words}
             vocabulary = b" ".join(present)
             live = [
-                trigger
+                keywords
                 for word in sorted(present.intersection(self._by_word))
-                for trigger in self._by_word[word]
-                if trigger.pattern not in done
-                and trigger.words <= present
-                and all(map(vocabulary.__contains__, trigger.stems))
+                for keywords in self._by_word[word]
+                if keywords.pattern not in done
+                and keywords.words <= present
+                and all(map(vocabulary.__contains__, keywords.stems))
             ]
             text = b" ".join(words) if live else b""
-            for trigger in live:
-                for index in _lines_with(trigger.phrases, text):
-                    yield first + index, trigger.pattern
+            for keywords in live:
+                for index in _lines_with(keywords.phrases, text):
+                    yield first + index, keywords.pattern
 
 
 def _lines_with(phrases: Sequence[bytes], text: bytes) -> Iterator[int]:

@@ -25,7 +25,7 @@ _OF_EVERY_ACTIVATION = re.compile(
 )
 
 
-class HandWork:
+class ManualChanges:
     def __init__(self, inventory: Inventory) -> None:
         self._inventory, self._layout = inventory, inventory.layout
 

@@ -16,7 +16,7 @@ from envfix.system.secrets import redact
 _FROZEN = Path("frozen-env")
 
 
-def going_back(
+def revert_commands(
     old: Snapshot, new: Snapshot, changes: Sequence[Difference], torch_index: str
 ) -> list[str]:
     """Where the second side is no environment, or has another Python, they make a new one."""

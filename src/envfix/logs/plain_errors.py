@@ -3,15 +3,15 @@
 import re
 from collections.abc import Sequence
 
+from envfix.logs.clashes import with_clash
 from envfix.logs.matching import Case, Hit, settled
-from envfix.logs.parties import with_parties
 from envfix.logs.rules import marks, rules
 
 _MESSAGE = re.compile(r"(?P<message>.{1,160})")
 _LAST_TROUBLES = 6
 
 
-def retold_error(trouble: Sequence[int], case: Case) -> Hit | None:
+def plain_error(trouble: Sequence[int], case: Case) -> Hit | None:
     """A line at or beside a sign of trouble that, read as an exception, says what to install."""
     lines, unknown = case.log.lines, next(rule for rule in rules() if rule.id == "exception")
     near = {index + step for index in sorted(trouble)[-_LAST_TROUBLES:] for step in (-1, 0, 1)}
@@ -24,7 +24,7 @@ def retold_error(trouble: Sequence[int], case: Case) -> Hit | None:
         hit = settled(Hit(unknown, index, line, match), case)
         if not hit:
             continue
-        worded, clash = with_parties(hit, case)
+        worded, clash = with_clash(hit, case)
         # A line beside the failure may only mention a requirement, without demanding it.
         demands = index in trouble or hit.rule is not unknown or (clash and clash.why)
         if demands and worded.rule.changes_packages:

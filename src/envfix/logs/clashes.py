@@ -21,7 +21,7 @@ _COMPILED_PART = re.compile(r"(?:_C|_ext|csrc|\w+_cuda)$")
 _ASK = "`envfix fix --log` finds the release and tests it, and `envfix diagnose --online` names it"
 
 
-def with_parties(hit: Hit, case: Case) -> tuple[Hit, Clash | None]:
+def with_clash(hit: Hit, case: Case) -> tuple[Hit, Clash | None]:
     """The hit under a rule that is worded for its clash, if the traceback shows one."""
     if hit.rule.ranges == "unmet" and (demand := demand_of(hit.match)):
         return _with_range(hit, demand, case), None
