@@ -33,6 +33,7 @@ SAVED = {
     "gzip of utf-16": gzip.compress(CRASH.encode("utf-16")),
     "unfinished gzip": gzip.compress(CRASH.encode())[:-12],
     "bzip2": bz2.compress(CRASH.encode()),
+    "bzip2 -1": bz2.compress(CRASH.encode(), 1),
     "xz": lzma.compress(CRASH.encode()),
     "hole of zeros": bytes(5000) + CRASH.encode(),
     "appended utf-16": b"the job has started on this machine" * 4 + CRASH.encode("utf-16-le"),

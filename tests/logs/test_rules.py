@@ -57,6 +57,8 @@ def test_the_rule_is_well_formed(rule):
     assert rule.category in get_args(Category)
     assert all(other.category in get_args(Category) for other in rule.maybe)
     assert rule.role in get_args(Role)
+    assert rule.sample
+    assert rule.near_miss
     assert rule.confidence in get_args(Confidence)
     assert rule.fix or rule.advisory or rule.role == "noise"
     assert bool(rule.match) != bool(rule.refines)

@@ -67,6 +67,25 @@ def test_the_older_caller_is_of_the_providers_date(pantry, expected):
     assert older_caller(clash, SitePackages({"jars": "1.2", "pantry": pantry}), reader) == expected
 
 
+def test_a_caller_that_is_older_than_its_provider_is_not_moved_up_by_date():
+    """huggingface-hub 0.20.3 lacks the name, although it came after this release of the caller."""
+    days = {"huggingface-hub": date(2024, 1, 22), "pantry": date(2023, 1, 1)}
+    releases = {"huggingface-hub": ["0.20.3", "0.21.4"], "pantry": ["1.0"]}
+    reader = SimpleNamespace(
+        day_of=lambda package, version: days[package],
+        as_of=lambda package, day: Version("2.0") if package == "pantry" else None,
+        usable=lambda package: [SimpleNamespace(version=Version(v)) for v in releases[package]],
+        every=lambda package: [],
+        nearest=lambda *search: None,
+    )
+    name = "split_torch_state_dict_into_shards"
+    clash = Clash("name", "huggingface-hub", "huggingface_hub", name, caller="pantry")
+    site = SitePackages({"huggingface-hub": "0.20.3", "pantry": "1.0"})
+    assert [pin.requirement for pin in find_pins(clash, site, reader)] == [
+        "huggingface-hub>=0.21.4"
+    ]
+
+
 def test_a_name_that_no_release_has_gives_no_pin(index):
     assert not list(pins(index, "Cork", jars="1.39"))
 

@@ -1,6 +1,5 @@
 """Fit a rule's advice to the setting of the failure."""
 
-from dataclasses import replace
 from typing import Any
 
 from envfix.logs.matching import Case, Hit, conditions_hold
@@ -21,4 +20,4 @@ def advised(hit: Hit, case: Case) -> tuple[Hit, list[str]]:
                 continue
             own = {**_NO_CURE, "packages": False, **own} if "fix" in own else own
             changes = ({"maybe": ()} if "summary" in own else {}) | own | changes
-    return replace(hit, rule=replace(hit.rule, **changes)), added
+    return hit.reworded(**changes), added

@@ -11,7 +11,6 @@ from envfix.judge import judge, judge_machine
 from envfix.judge.kernels import runs
 from envfix.logs.facts import Facts
 from envfix.logs.log import Log
-from envfix.logs.rules import marks
 from envfix.model.component import parse_targets
 from envfix.model.finding import Finding
 from envfix.model.host import Gpu, Host
@@ -71,7 +70,7 @@ def listed_targets_run(log: Log, host: Host) -> bool:
 
     torch compares plain numbers, so it also warns of a chip that runs its family's code.
     """
-    listed = " ".join(match[1] for p in marks()["listed_targets"] for _, match in log.find(p))
+    listed = " ".join(match[1] for _, match in log.marked("listed_targets"))
     numbers = re.findall(r"sm_(\d+\d[af]?)|\((\d+)\.(\d)\)", listed)
     targets = parse_targets(" ".join(f"sm_{''.join(parts)}" for parts in numbers))
     return bool(host.gpus) and all(
@@ -93,11 +92,12 @@ def nearest(stacks: Sequence[Stack], facts: Facts, specifier: str) -> TorchBuild
         if failed != {build.name} and within(str(build.version), specifier)
     ]
     fitting = [build for build in fitting if facts.python in build.pythons] or fitting
-    own = (
-        release_of(str(facts.torch)) if facts.torch else suspects[-1].version if suspects else None
-    )
-    if not own and specifier and fitting:
+    if facts.torch:
+        own = release_of(str(facts.torch))
+    elif suspects:
+        own = suspects[-1].version
+    elif specifier and fitting:
         own = fitting[-1].version  # a rule's specifier starts just after the faulty release
-    if not own:
+    else:
         return next(iter(fitting), None)
     return min(fitting, key=lambda build: distance(build.version, own), default=None)

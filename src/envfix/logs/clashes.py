@@ -1,4 +1,4 @@
-"""Name both parties to a clash between Python packages, and the pin that settles it."""
+"""Word a clash between Python packages: name both of them, and the pin that settles it."""
 
 import re
 from collections.abc import Iterator
@@ -16,7 +16,6 @@ from envfix.skew.pins import SkewPin, find_pins, older_caller
 from envfix.skew.site import SitePackages
 from envfix.skew.tracebacks import Raised
 
-FIX_COMMAND = "envfix fix"
 _COMPILED_PART = re.compile(r"(?:_C|_ext|csrc|\w+_cuda)$")
 _ASK = "`envfix fix --log` finds the release and tests it, and `envfix diagnose --online` names it"
 
@@ -48,18 +47,11 @@ def with_clash(hit: Hit, case: Case) -> tuple[Hit, Clash | None]:
     sure = sure and not (clash.guessed and (not pin or pin.basis == "table"))
     summary = pin.reason if pin and pin.basis != "stated" else clash.describe(site.versions)
     typo = Alternative("user-code", "the name is misspelt or misused", "no release then has it")
-    rule = replace(
-        hit.rule,
-        category=(
-            "library-missing"
-            if clash.kind == "absent"
-            else "abi-mismatch"
-            if clash.compiled
-            else "version-skew"
-        ),
-        confidence=("certain" if hit.rule.confidence == "certain" else "likely")
-        if sure
-        else "possible",
+    mismatch = "abi-mismatch" if clash.compiled else "version-skew"
+    confidence = "certain" if hit.rule.confidence == "certain" else "likely"
+    worded = hit.reworded(
+        category="library-missing" if clash.kind == "absent" else mismatch,
+        confidence=confidence if sure else "possible",
         summary=_literal(summary),
         fix=_literal(_fix(clash, pin, site, case) + _in_the_way(demands, pin)),
         command=_command(pin, site),
@@ -67,22 +59,20 @@ def with_clash(hit: Hit, case: Case) -> tuple[Hit, Clash | None]:
         packages=sure,
         maybe=() if sure else (typo,),
     )
-    return replace(hit, rule=rule), clash
+    return worded, clash
 
 
 def _with_range(hit: Hit, demand: Demand, case: Case) -> Hit:
     """Installers warn of many conflicts that do no harm, so only a lone one is a likely cause."""
     pin = SkewPin(demand.package, demand.specifier, "", "stated")
     alone = len(set(unmet_demands(case.log))) == 1 and not _tied_to_torch(pin.package)
-    rule = replace(
-        hit.rule,
+    return hit.reworded(
         confidence="likely" if alone and hit.index >= len(case.log.lines) - 2 else "possible",
         fix=f"install `{pin.requirement}`{_along(pin)}, or a release of {demand.caller} that "
         f"accepts {demand.package} {demand.found}",
         command=hit.rule.command if _tied_to_torch(pin.package) else _command(pin, case.site),
         requirements=(pin.requirement,),
     )
-    return replace(hit, rule=rule)
 
 
 def _along(pin: SkewPin) -> str:
@@ -104,7 +94,7 @@ def _in_the_way(demands: list[Demand], pin: SkewPin | None) -> str:
 
 def _command(pin: SkewPin | None, site: SitePackages) -> str:
     if not pin or _tied_to_torch(pin.package):
-        return FIX_COMMAND
+        return "envfix fix"
     # Without it, pip keeps an installed release that is in the range and is at fault all the same.
     upgrade = pin.basis == "table" and pin.specifier[:1] == ">" and pin.package not in site.versions
     return f"python -m pip install {'--upgrade ' * upgrade}'{_bounded(pin)}'"
@@ -113,9 +103,8 @@ def _command(pin: SkewPin | None, site: SitePackages) -> str:
 def _bounded(pin: SkewPin) -> str:
     """pip takes the newest release in a range, and a new major version would break other code."""
     newest, lowest = newest_measured(pin.package), re.fullmatch(r">=?(\d+)[\d.]*", pin.specifier)
-    if pin.basis == "stated" or moves_torch(pin):
-        return pin.requirement
-    if newest and lowest and newest.major > int(lowest[1]):
+    own_choice = pin.basis != "stated" and not _moves_torch(pin)
+    if own_choice and newest and lowest and newest.major > int(lowest[1]):
         return f"{pin.requirement},<{int(lowest[1]) + 1}"
     return pin.requirement
 
@@ -125,16 +114,15 @@ def _tied_to_torch(package: str) -> bool:
     return package in ("torch", "triton") or facts.compiles_cuda or facts.on_torch_index
 
 
-def moves_torch(pin: SkewPin) -> bool:
-    return pin.package in ("torch", "triton", *torch_family())
+def _moves_torch(pin: SkewPin) -> bool:
+    return pin.package in ("triton", *torch_family())
 
 
 def _best(clash: Clash, site: SitePackages, case: Case) -> SkewPin | None:
-    python = case.facts.python
-    pins = find_pins(clash, site, case.releases(python) if case.releases else None)
+    pins = find_pins(clash, site, case.reader)
     first = next(pins, None)
-    if first and moves_torch(first):  # only a release that was read is worth more than it
-        read = (p for p in islice(pins, 4) if p.basis == "newer-caller" and not moves_torch(p))
+    if first and _moves_torch(first):  # only a release that was read is worth more than it
+        read = (p for p in islice(pins, 4) if p.basis == "newer-caller" and not _moves_torch(p))
         return next(read, first)
     return first
 
@@ -158,40 +146,51 @@ def _stated_versions(clash: Clash, case: Case) -> Iterator[tuple[str, str]]:
             yield name, version
 
 
-def _fix(clash: Clash, pin: SkewPin | None, site: SitePackages, case: Case) -> str:
-    caller = clash.caller or clash.caller_module.partition(".")[0]
-    provider = clash.provider or clash.module.partition(".")[0]
+def _edit(clash: Clash) -> str:
+    return look_up("edit", f"{clash.module} {clash.name}".strip())
+
+
+def _rewrite(clash: Clash) -> str:
+    """The advice to change the calling code, and leave the packages as they are."""
     file = clash.file.replace("\\", "/").rpartition("-packages/")[2]
-    edit = look_up("edit", f"{clash.module} {clash.name}".strip())
-    place = (
-        (f"line {clash.line} of `{file}`" if clash.line else f"`{file}`") if file else "the code"
-    )
-    rewrite = f"change {place} to {edit}" if edit else f"update {place} for the installed version"
+    place = f"`{file}`" if file else "the code"
+    if file and clash.line:
+        place = f"line {clash.line} of {place}"
+    edit = _edit(clash)
+    return f"change {place} to {edit}" if edit else f"update {place} for the installed version"
+
+
+def _fix_without_pin(clash: Clash) -> str:
+    caller, provider = clash.caller_name, clash.provider_name
     if clash.kind == "inside":
         return (
             f"the files of {provider} may come from two releases, or an old one is still loaded. "
             f"Run `pip install --force-reinstall --no-deps {provider}`, naming the version "
             "that you want, and start Python again"
         )
-    if provider == PYTHON and not pin:
-        newer = f"upgrade {caller}" if caller else rewrite
+    if provider == PYTHON:
+        newer = f"upgrade {caller}" if caller else _rewrite(clash)
         if clash.module.startswith("distutils"):
             return f"install `setuptools`, which provides `distutils` on Python 3.12, or {newer}"
-        python = look_up("python", f"{clash.module} {clash.name}".strip())
-        if python:
+        if python := look_up("python", f"{clash.module} {clash.name}".strip()):
             return f"use Python {python}, or {newer}"
         return f"{newer}, or use the version of Python that it was written for"
-    if not pin:
-        if not caller:
-            return (
-                f"upgrade {provider}, unless the program is older than the installed release: "
-                "then install the version that it was written for. If neither helps, reinstall "
-                f"{provider}, and check that no file or folder of the project hides it. {_ASK}"
-            )
+    if not caller:
         return (
-            f"upgrade {caller} and {provider} together. If one of them is pinned, or has "
-            f"no newer release, take the other back to a release from the same date. {_ASK}"
+            f"upgrade {provider}, unless the program is older than the installed release: "
+            "then install the version that it was written for. If neither helps, reinstall "
+            f"{provider}, and check that no file or folder of the project hides it. {_ASK}"
         )
+    return (
+        f"upgrade {caller} and {provider} together. If one of them is pinned, or has "
+        f"no newer release, take the other back to a release from the same date. {_ASK}"
+    )
+
+
+def _fix(clash: Clash, pin: SkewPin | None, site: SitePackages, case: Case) -> str:
+    if not pin or clash.kind == "inside":
+        return _fix_without_pin(clash)
+    caller, provider, rewrite = clash.caller_name, clash.provider_name, _rewrite(clash)
     install = f"install `{_bounded(pin)}`"
     if clash.kind == "absent" or pin.package != provider:
         return install
@@ -204,9 +203,9 @@ def _fix(clash: Clash, pin: SkewPin | None, site: SitePackages, case: Case) -> s
         )
     unknown = pin.basis == "table" and provider not in site.versions
     downward = pin.specifier.startswith("<") or (unknown and "<" in pin.specifier)
-    if moves_torch(pin):
+    if _moves_torch(pin):
         install += ", with the torch and companions that go with it, if that suits your GPU"
-        if clash.instead or (downward and (edit or pin.specifier[0] == "<")):
+        if clash.instead or (downward and (_edit(clash) or pin.specifier[0] == "<")):
             newer = f"upgrade {caller}, or " if caller and not clash.instead else ""
             return (
                 f"to leave torch as it is, {newer}{clash.instead or rewrite}. Otherwise {install}"
@@ -220,9 +219,8 @@ def _fix(clash: Clash, pin: SkewPin | None, site: SitePackages, case: Case) -> s
     if downward and clash.compiled and not caller:
         return f"{install}, or upgrade the package that fails to import"
     if downward:
-        return (
-            f"{install}, or {f'upgrade {caller} if it has a newer release' if caller else rewrite}"
-        )
+        other = f"upgrade {caller} if it has a newer release" if caller else rewrite
+        return f"{install}, or {other}"
     if caller and pin.basis != "stated":
         older = _other_caller(clash, site, case, "an older")
         install = (
@@ -242,10 +240,9 @@ def _other_caller(clash: Clash, site: SitePackages, case: Case, which: str) -> s
             f"{which} release of the package that uses it. "
             "`envfix run --fix -- <your command>` finds the package and the release"
         )
-    reader = case.releases(case.facts.python) if case.releases else None
-    if reader and (version := older_caller(clash, site, reader)):
-        return f"`{clash.caller}<={version}`, which dates from the same time"
-    if reader and site.folders:
+    if case.reader and (version := older_caller(clash, site, case.reader)):
+        return f"`{clash.caller}<={version}`, which is nearest in date to your {clash.provider}"
+    if case.reader and site.folders:
         return f"{which} release of {clash.caller}: `pip index versions {clash.caller}` lists them"
     return (
         f"{which} release of {clash.caller}: `envfix diagnose --online --env <environment>` "

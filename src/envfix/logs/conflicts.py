@@ -2,14 +2,13 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import combinations
 
 from packaging.utils import canonicalize_name
 
 from envfix.logs.log import Log
 from envfix.logs.matching import Hit
-from envfix.logs.rules import marks
 from envfix.model.versions import overlap
 from envfix.skew.ranges import RANGE, specifier_of
 
@@ -53,7 +52,7 @@ class Demand:
 
 def unmet_demands(log: Log) -> list[Demand]:
     """From an installer's warnings about what is installed, in the order of the log."""
-    found = {index: match for p in marks()["out_of_range"] for index, match in log.find(p)}
+    found = dict(log.marked("out_of_range"))
     return list(filter(None, (demand_of(found[index]) for index in sorted(found))))
 
 
@@ -76,7 +75,7 @@ def with_conflict(hit: Hit, log: Log) -> Hit:
         rivals = one.package == other.package and one.caller != other.caller
         if rivals and one.excludes(other.specifier):
             summary = f"{one}, but {other}, and no version of {one.package} meets both"
-            return replace(hit, rule=replace(hit.rule, summary=summary, fix=_way_out(one, other)))
+            return hit.reworded(summary=summary, fix=_advice(one, other))
     return hit
 
 
@@ -90,7 +89,7 @@ def _demands(text: str) -> Iterator[Demand]:
     yield from sorted(declared, key=lambda demand: bool(demand.caller))
 
 
-def _way_out(one: Demand, other: Demand) -> str:
+def _advice(one: Demand, other: Demand) -> str:
     if not one.caller:
         return (
             f"change `{one.requirement}` to `{other.requirement}` in your requirements, and "

@@ -34,7 +34,7 @@ _VGPU = re.compile(r"\b(?:GRID|NVIDIA) [A-Z]\w{1,10}(?:-\d)?-\d{1,3}[ABCQ]\b")
 class Facts:
     host: Host
     torch: Version | None = None
-    """With its label, where the log gives one."""
+    """With its local version, where the log gives one."""
     cuda: MajorMinor | None = None
     cudnn: str | None = None
     nccl: str | None = None
@@ -102,8 +102,7 @@ def _packages(log: Log) -> dict[str, str]:
     """The last word on each package counts: installs come in order. uv marks its own with `+`."""
     found = sorted(
         (log.lines[index].text.startswith("+"), index, canonicalize_name(name), version)
-        for pattern in marks()["packages"]
-        for index, match in log.find(pattern)
+        for index, match in log.marked("packages")
         for name, version in re.findall(r"([\w.-]+?)(?:==| |-)(\d[\w.+]*)(?: |$)", match[1])
     )
     return {name: str(version) for *_, name, text in found if (version := _version(text))}
@@ -112,18 +111,18 @@ def _packages(log: Log) -> dict[str, str]:
 def _host(log: Log) -> Host:
     host = Host(sources={"os": ASSUMED, "arch": ASSUMED})
     try:
-        if log.first(marks()["report"]):
+        if log.shows("report"):
             host = host_from_text("\n".join(line.shown for line in log.lines)) or host
     except InputError:
         return host  # several machines, or one that envfix does not handle
     if not host.gpus:
         gpus, source = _gpus(log)
         host = _with(host, source, gpus=gpus)
-    if host.sources.get("os") == ASSUMED and log.first(marks()["windows"]):
+    if host.sources.get("os") == ASSUMED and log.shows("windows"):
         host = _with(host, FROM_LOG, os="windows")
-    if host.sources.get("arch") == ASSUMED and log.first(marks()["aarch64"]):
+    if host.sources.get("arch") == ASSUMED and log.shows("aarch64"):
         host = _with(host, FROM_LOG, arch="aarch64")
-    platforms = [name for name in ("wsl2", "container") if log.first(marks()[name])]
+    platforms = [name for name in ("wsl2", "container") if log.shows(name)]
     host = _with(host, FROM_LOG, platforms=tuple(dict.fromkeys([*host.platforms, *platforms])))
     if not host.driver:
         host = _with(host, FROM_LOG, driver=driver_or_none(_value(log, "driver")))
@@ -146,11 +145,7 @@ def _branch(log: Log, host: Host) -> Driver | None:
 
 def _gpus(log: Log) -> tuple[tuple[Gpu, ...], str]:
     """From a library's own lines; failing that, from the one kind of GPU that the text names."""
-    listed = [
-        (log.lines[index].text, match.groupdict())
-        for pattern in marks()["gpu"]
-        for index, match in log.find(pattern)
-    ]
+    listed = [(log.lines[index].text, match.groupdict()) for index, match in log.marked("gpu")]
     gpus = {
         (found.get("index"), gpu.capability): gpu
         for text, found in reversed(listed)

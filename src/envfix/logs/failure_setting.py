@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from envfix.logs.lines import Line
 from envfix.logs.log import Log
-from envfix.logs.rules import look_up, marks
+from envfix.logs.rules import has_mark, look_up
 from envfix.model.host import Host
 from envfix.skew.site import SitePackages
 from envfix.skew.tracebacks import Frame, Raised, read_tracebacks
@@ -55,9 +55,6 @@ class FailureSetting:
 
 
 def setting_at(log: Log, index: int, host: Host, site: SitePackages) -> FailureSetting:
-    def marked(name: str) -> bool:
-        return bool(log.first(marks()[name]))
-
     line, before = log.lines[index], log.before(index, _BEFORE)[::-1]
     tracebacks = read_tracebacks(
         "\n".join(n.body for n in (*before, line, *log.after(index, _AFTER)))
@@ -72,30 +69,27 @@ def setting_at(log: Log, index: int, host: Host, site: SitePackages) -> FailureS
         for frame in frames
     )
     near = [line, *log.before(index, 80), *log.after(index, 40)]
+    installing = any(has_mark(each.text, "installing") for each in near)
     places = {place for platform in host.platforms for place in _OF_PLATFORM[platform]}
-    vendors = [name for name in ("amd", "apple") if marked(name)]
+    vendors = [name for name in ("amd", "apple") if log.shows(name)]
     return FailureSetting(
         _framework(line, frames, log),
         "nvidia" if host.gpus else next(iter(vendors), ""),
-        "install" if _any("installing", near) else "import" if importing else "run",
-        frozenset(places.union(filter(marked, PLACES))),
+        "install" if installing else "import" if importing else "run",
+        frozenset(places.union(filter(log.shows, PLACES))),
         raised,
         last,
         _packages([*frames, *map(Frame, _LIBRARY.findall(line.body)[:1])], site),
     )
 
 
-def _any(mark: str, lines: list[Line]) -> bool:
-    return any(pattern.search(line.text) for pattern in marks()[mark] for line in lines)
-
-
 def _framework(line: Line, frames: list[Frame], log: Log) -> str:
     """The one that the line or its traceback names, or else the only one in the log."""
     for text in (line.text, *(frame.path for frame in reversed(frames))):
         for name in FRAMEWORKS:
-            if any(pattern.search(text) for pattern in marks()[f"in_{name}"]):
+            if has_mark(text, f"in_{name}"):
                 return name
-    named = [name for name in FRAMEWORKS if log.first(marks()[f"in_{name}"])]
+    named = [name for name in FRAMEWORKS if log.shows(f"in_{name}")]
     return "torch" if "torch" in named else named[0] if len(named) == 1 else ""
 
 

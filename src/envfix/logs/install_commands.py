@@ -1,11 +1,10 @@
 """Spell out how to install a package that is compiled against torch."""
 
 import re
-from dataclasses import replace
 
 from envfix.catalog.packages import PackageFacts, facts_of
 from envfix.logs.matching import Case, Hit
-from envfix.logs.rules import Confidence, look_up
+from envfix.logs.rules import look_up
 from envfix.model.versions import within
 
 _PREBUILT = "A wheel from its makers for exactly this torch, CUDA and Python avoids the build"
@@ -28,9 +27,8 @@ def with_install_command(hit: Hit, case: Case) -> Hit:
         )
     if not fix:
         return hit
-    sure: Confidence = "certain" if rule.confidence == "certain" else "likely"
-    rule = replace(rule, fix=fix, command="envfix check", confidence=sure, packages=True, maybe=())
-    return replace(hit, rule=rule)
+    sure = "certain" if rule.confidence == "certain" else "likely"
+    return hit.reworded(fix=fix, command="envfix check", confidence=sure, packages=True, maybe=())
 
 
 def _package(hit: Hit, case: Case) -> PackageFacts | None:
@@ -61,9 +59,10 @@ def _released(facts: PackageFacts, case: Case, again: bool) -> str:
             f"install the {name} that was built for torch {torch.base_version}{index}: "
             f"`pip install {flags}{name}=={fitting[-1]}`"
         )
+    first = f"uninstall {name}, and then " if again else ""
     return (
-        f"{f'uninstall {name}, and then ' * again}run `pip install {name} torch==<the installed "
-        f"version>`{index}. Naming torch makes pip choose the {name} that was built for it"
+        f"{first}run `pip install {name} torch==<the installed version>`{index}. "
+        f"Naming torch makes pip choose the {name} that was built for it"
     )
 
 
@@ -88,13 +87,18 @@ def _compiled(facts: PackageFacts, again: bool, targets: str = "") -> str:
     forced = [f"`{k}={v}`" for k, v in facts.build_env.items() if again and "FORCE_BUILD" in k]
     forced += [targets] if targets else []
     needs = " ".join(facts.build_requires or ["ninja", "setuptools", "wheel"])
-    return (
-        f"{f'uninstall {facts.name}, and ' * again}build {'it' if again else facts.name} for the "
-        f"{'GPU' if targets else 'installed torch'}: run `pip install {needs}`, "
+    build = f"uninstall {facts.name}, and build it" if again else f"build {facts.name}"
+    fix = (
+        f"{build} for the {'GPU' if targets else 'installed torch'}: run `pip install {needs}`, "
         f"set {' and '.join([*forced, '`CUDA_HOME`'])} (to the toolkit of torch's CUDA version), "
         f"and run `pip install --no-build-isolation --no-cache-dir {source}`"
-        + ", naming the version that you had" * (again and not facts.git)
-        + ". If the project has its own copy, name that folder instead" * bool(facts.git)
-        + f". {_PREBUILT}" * bool(facts.wheels and not targets)
-        + f". The `{facts.name}` on PyPI is another project" * facts.name_taken
     )
+    if facts.git:
+        fix += ". If the project has its own copy, name that folder instead"
+    elif again:
+        fix += ", naming the version that you had"
+    if facts.wheels and not targets:
+        fix += f". {_PREBUILT}"
+    if facts.name_taken:
+        fix += f". The `{facts.name}` on PyPI is another project"
+    return fix

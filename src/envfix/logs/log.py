@@ -8,6 +8,7 @@ from itertools import accumulate
 
 from envfix.logs.lines import Line
 from envfix.logs.patterns import Pattern, lower
+from envfix.logs.rules import marks
 
 _SHORTEST_WRAPPED = 30
 _NEIGHBOURHOOD = 400
@@ -50,8 +51,16 @@ class Log:
             self._found[pattern] = sorted(found.items())
         return self._found[pattern]
 
-    def first(self, patterns: Iterable[Pattern]) -> Line | None:
-        return next((self.lines[i] for pattern in patterns for i, _ in self.find(pattern)), None)
+    def marked(self, *names: str) -> Iterator[Found]:
+        """The matches of these marks, pattern by pattern."""
+        return (found for name in names for each in marks()[name] for found in self.find(each))
+
+    def shows(self, *names: str) -> bool:
+        return any(self.marked(*names))
+
+    def last_marked(self, *names: str) -> int:
+        """The index of the last line with one of these marks, or -1."""
+        return max((index for index, _ in self.marked(*names)), default=-1)
 
     def before(self, index: int, count: int) -> list[Line]:
         """The previous lines of the same speaker, the nearest first."""

@@ -15,7 +15,7 @@ from envfix.logs.failure_setting import MARKS, FailureSetting, setting_at
 from envfix.logs.lines import Line
 from envfix.logs.log import Found, Log
 from envfix.logs.patterns import Pattern
-from envfix.logs.rules import Rule, look_up, lookups, marks, patterns, rules
+from envfix.logs.rules import Rule, has_mark, look_up, lookups, marks, patterns, rules
 from envfix.model.finding import Finding
 from envfix.model.stack import Stack
 from envfix.skew.site import SitePackages
@@ -27,18 +27,11 @@ _ALIKE = 6
 """How many matches of a rule count, of those that differ only in their numbers."""
 _PER_RULE = 60
 _TRACEBACK_LINES, _MESSAGE_LINES = 30, 3
-_LOCAL_MARKS: tuple[str, ...] = (
-    "tolerated",
-    "frame",
-    "gpu_words",
-    "program_errors",
-    "slips",
-    "probes",
-    "healthy",
-    "asides",
-    "install_command",
-)
-_LOCAL_MARKS += ("system_libraries", "compiler_command", *(m for m in MARKS if m != "distributed"))
+_LOCAL_MARKS = {
+    *("tolerated", "frame", "gpu_words", "program_errors", "slips", "probes", "healthy", "asides"),
+    *("install_command", "system_libraries", "compiler_command"),
+    *(name for name in MARKS if name != "distributed"),
+}
 """These are looked for only in or near lines that are kept anyway."""
 _TEXT_CONDITIONS = ("line", "message", "frames", "frame", "block", "log")
 _SETTING_CONDITIONS = ("framework", "vendor", "phase", "place")
@@ -46,7 +39,7 @@ _SETTING_CONDITIONS = ("framework", "vendor", "phase", "place")
 
 @dataclass(frozen=True)
 class Case:
-    """All that is known."""
+    """All that is known about one failure."""
 
     log: Log
     facts: Facts
@@ -65,6 +58,10 @@ class Case:
         return self._settings[index]
 
     @cached_property
+    def reader(self) -> "ReleaseReader | None":
+        return self.releases(self.facts.python) if self.releases else None
+
+    @cached_property
     def versions(self) -> list[dict[str, str]]:
         """For each of the stacks: the versions that the log states, and else the stack's own."""
         facts = self.facts
@@ -76,6 +73,8 @@ class Case:
 
 @dataclass(frozen=True, eq=False)
 class Hit:
+    """A line that a rule matches."""
+
     rule: Rule
     index: int
     line: Line
@@ -84,6 +83,10 @@ class Hit:
     """Other lines that the rule's conditions found."""
     groups: Mapping[str, str] = field(default_factory=dict)
     """The named groups of those conditions."""
+
+    def reworded(self, **fields: Any) -> "Hit":
+        """With these fields of its rule replaced."""
+        return replace(self, rule=replace(self.rule, **fields))
 
 
 def all_patterns() -> Iterator[Pattern]:
@@ -193,7 +196,7 @@ def _search(
     if where == "message":
         lines = [hit.line, *log.after(hit.index, _MESSAGE_LINES)]
     if where == "frame":
-        lines = [line for line in lines if any(p.search(line.text) for p in marks()["frame"])][:1]
+        lines = [line for line in lines if has_mark(line.text, "frame")][:1]
     return ((line, match) for line in lines for p in wanted if (match := p.search(line.text)))
 
 

@@ -46,10 +46,10 @@ class Prefilter:
     def __init__(self, patterns: Sequence[Pattern]) -> None:
         self._by_word: dict[bytes, list[_Keywords]] = {}
         # A pattern without ASCII letters has no words, and is looked for only at a log's ends.
-        for keywords in (keywords for keywords in map(_Keywords.of, patterns) if keywords.phrases):
-            self._by_word.setdefault(max(sorted(keywords.words), key=len, default=b""), []).append(
-                keywords
-            )
+        for keywords in map(_Keywords.of, patterns):
+            if keywords.phrases:
+                longest = max(sorted(keywords.words), key=len, default=b"")
+                self._by_word.setdefault(longest, []).append(keywords)
 
     def find(self, shapes: Sequence[bytes], done: set[Pattern]) -> Iterator[tuple[int, Pattern]]:
         """Each shape's index with each pattern, not yet `done`, that could match it."""

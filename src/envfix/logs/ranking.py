@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from envfix.logs.log import Log
 from envfix.logs.matching import Hit
-from envfix.logs.rules import Rule, marks
+from envfix.logs.rules import Rule, has_mark
 
 _CAUSE, _ERROR, _OUTLIVED, _SYMPTOM, _SURVIVED, _NOISE = range(6)
 _TIERS = {
@@ -40,7 +40,8 @@ class Ranking:
 
 def rank(hits: Sequence[Hit], log: Log) -> Ranking:
     hits = [hit for hit in hits if not _wraps_another(hit, hits, log)]
-    failed_first = _failed_first(log)
+    # The rank that the launcher saw fail first.
+    failed_first = next((f"rank {int(match[1])}" for _, match in log.marked("failed_first")), None)
     tiers = {hit: _tier(hit, log) for hit in hits}
     _demote_optional_imports(tiers, log)
     _promote_first_failure(tiers, failed_first)
@@ -68,9 +69,9 @@ def _ended_well(tiers: dict[Hit, int], log: Log) -> bool:
     if worst not in (_OUTLIVED, _SURVIVED) or _SYMPTOM in tiers.values():
         return False
     # After a traceback, steps alone can be a buffered stdout, or another run in the same paste.
-    signs = (*marks()["finished"], *(marks()["step"] if worst == _SURVIVED else ()))
+    signs = ("finished", "step") if worst == _SURVIVED else ("finished",)
     last = max(hit.index for hit, tier in tiers.items() if tier == worst)
-    return any(index > last for pattern in signs for index, _ in log.find(pattern))
+    return log.last_marked(*signs) > last
 
 
 def _explanation(ordered: Sequence[Hit], explained: Sequence[Hit]) -> Hit | None:
@@ -93,7 +94,7 @@ def _tier(hit: Hit, log: Log) -> int:
         return tier
     # An exception's message can say anything, so only what is printed before it counts.
     manner = hit.line.shown.removesuffix(hit.line.body) if raised else hit.line.shown
-    if any(pattern.search(manner) for pattern in marks()["tolerated"]) or _ignored(hit, log):
+    if has_mark(manner, "tolerated") or _ignored(hit, log):
         return _SURVIVED
     if _went_on(hit, log):
         return _OUTLIVED if tier == _CAUSE and raised else _SURVIVED
@@ -102,14 +103,14 @@ def _tier(hit: Hit, log: Log) -> int:
 
 def _probed(hit: Hit, log: Log) -> bool:
     """A failed look-up whose handler raises an error of its own, which says what it means."""
-    return any(pattern.search(hit.line.text) for pattern in marks()["probes"]) and any(
+    return has_mark(hit.line.text, "probes") and any(
         line.text.startswith("During handling") for line in log.after(hit.index, 1)
     )
 
 
 def _demote_optional_imports(tiers: dict[Hit, int], log: Log) -> None:
     """An application that started without some plug-in failed of what came later."""
-    starts = sorted(index for pattern in marks()["started"] for index, _ in log.find(pattern))
+    starts = sorted(index for index, _ in log.marked("started"))
     for file, start in {log.lines[index].file: index for index in reversed(starts)}.items():
         fatal = [hit for hit, tier in tiers.items() if tier <= _ERROR and hit.line.file == file]
         if any(hit.index > start for hit in fatal):
@@ -126,17 +127,12 @@ def _ignored(hit: Hit, log: Log) -> bool:
     before = log.before(hit.index, 60)
     start = next((n for n, line in enumerate(before) if line.text.startswith("Traceback (")), None)
     heading = before[start + 1 : start + 2] if start is not None else []
-    return any(pattern.search(line.text) for line in heading for pattern in marks()["ignored"])
+    return any(has_mark(line.text, "ignored") for line in heading)
 
 
 def _went_on(hit: Hit, log: Log) -> bool:
     """Whether the process that wrote this reported more steps."""
-    later = [
-        log.lines[index]
-        for pattern in marks()["step"]
-        for index, _ in log.find(pattern)
-        if index > hit.index
-    ]
+    later = [log.lines[index] for index, _ in log.marked("step") if index > hit.index]
     own = {s.text for s in later if (s.file, s.speaker) == (hit.line.file, hit.line.speaker)}
     if len(own) < _WENT_ON_LINES:
         return False
@@ -150,18 +146,10 @@ def _wraps_another(hit: Hit, hits: Sequence[Hit], log: Log) -> bool:
         return False
     before = log.before(hit.index, 120)
     for position, line in enumerate(before):
-        if any(pattern.search(line.text) for pattern in marks()["chained"]):
+        if has_mark(line.text, "chained"):
             handled = before[position + 1 : position + 6]
             return any(h.line in handled and h.rule.role in ("symptom", "vague") for h in hits)
     return False
-
-
-def _failed_first(log: Log) -> str | None:
-    """The rank that the launcher saw fail first."""
-    for pattern in marks()["failed_first"]:
-        for _, match in log.find(pattern):
-            return f"rank {int(match[1])}"
-    return None
 
 
 def _promote_first_failure(tiers: dict[Hit, int], failed_first: str | None) -> None:

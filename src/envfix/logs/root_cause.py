@@ -16,14 +16,14 @@ from envfix.logs.install_commands import with_install_command
 from envfix.logs.matching import Case, Hit
 from envfix.logs.plain_errors import plain_error
 from envfix.logs.ranking import Ranking
-from envfix.logs.rules import Rule, marks
+from envfix.logs.rules import Rule
 from envfix.model.finding import Finding, errors_in
 from envfix.model.remedy import OtherTorch, Require, SetVariable
 from envfix.model.stack import Stack
 from envfix.model.versions import within
 
 _MOST_OTHERS = 12
-_SOUND = "The packages are not at fault"
+_WORKING = ("step", "finished")
 _NOT_PACKAGES = (
     *("user-code", "gpu-assignment", "gpu-oom", "host-oom"),
     *("shared-memory", "display-watchdog", "hardware"),
@@ -34,15 +34,11 @@ _BUILD_FAULTS = ("arch-unsupported", "driver-too-old", "cpu-build")
 _MAY_BE_THE_BUILD = ("unknown", "known-bug", *_BUILD_FAULTS)
 _NOT_THE_BUILD = ("user-code", "raised-in-package")
 _UNRECOGNISED = Rule(
-    *(
-        "unrecognised",
-        "unknown",
-        "symptom",
-        "possible",
-        "the log does not say what went wrong",
-        "",
-        "",
-    ),
+    id="unrecognised",
+    category="unknown",
+    role="symptom",
+    confidence="possible",
+    summary="the log does not say what went wrong",
     fix="run the program again under `envfix run`, which sees all of its output and this machine",
     command="envfix run -- <your command>",
 )
@@ -51,7 +47,8 @@ _UNRECOGNISED = Rule(
 def find_root_cause(ranking: Ranking, case: Case) -> Diagnosis:
     signs = [hit for hit in ranking.hits if hit.rule.role != "noise"]
     top = signs[0] if signs and not ranking.ended_well else None
-    if top.rule.id == "launcher-report" if top else _shows_failure(ranking, case):
+    unexplained = top.rule.id == "launcher-report" if top else _shows_failure(ranking, case)
+    if unexplained:
         top = plain_error(_trouble(ranking, case), case) or top
     worded, clash, added = top, None, list[str]()
     if top:
@@ -70,9 +67,6 @@ def find_root_cause(ranking: Ranking, case: Case) -> Diagnosis:
         diagnosis = replace(diagnosis, cause=replace(diagnosis.cause, fix=fix), clash=clash)
     else:
         diagnosis = _nothing_recognised(ranking, case)
-    if top:
-        diagnosis = replace(diagnosis, setting=case.setting(top.index))
-    diagnosis = replace(diagnosis, repairable=_repairable(diagnosis, case))
     others = [
         *(alternatives(worded) if worded and not verdict else ()),
         *(f for f in errors_in(case.judged) if f.category != diagnosis.cause.category),
@@ -84,13 +78,22 @@ def find_root_cause(ranking: Ranking, case: Case) -> Diagnosis:
     ]
     if diagnosis.cause.category == "unknown":
         others += [finding for finding in case.judged if finding.severity == "warning"]
-    said = {diagnosis.cause.evidence[:1]}
-    kept = []
+    return replace(
+        diagnosis,
+        others=_without_repeats(others, diagnosis.cause)[:_MOST_OTHERS],
+        setting=case.setting(top.index) if top else None,
+        repairable=_repairable(diagnosis, case),
+    )
+
+
+def _without_repeats(others: list[Finding], cause: Finding) -> tuple[Finding, ...]:
+    """One line of the log is the evidence of one finding at most."""
+    said, kept = {cause.evidence[:1]}, []
     for other in others:
         if not other.evidence or other.evidence[:1] not in said:
             said.add(other.evidence[:1])
             kept.append(other)
-    return replace(diagnosis, others=tuple(kept[:_MOST_OTHERS]))
+    return tuple(kept)
 
 
 def _without_foreign_findings(case: Case, setting: FailureSetting) -> Case:
@@ -125,7 +128,7 @@ def _verdict(top: Hit | None, case: Case) -> Finding | None:
         return None
     suspected = {rule.category, *(other.category for other in rule.maybe)} if rule else set()
     # Steps that ran show that the build and the driver work.
-    ran = case.log.first((*marks()["step"], *marks()["finished"]))
+    ran = case.log.shows(*_WORKING)
     for finding in errors_in(case.judged):
         if finding.category in _LIBRARY_FAULTS:
             accounts = not suspected.isdisjoint(_LIBRARY_FAULTS) if rule else not ran
@@ -189,7 +192,7 @@ def _from_hit(top: Hit, worded: Hit, ranking: Ranking, case: Case) -> Diagnosis:
     # That an exception was raised in the project's code does not clear the packages.
     cleared = rule.category in _NOT_PACKAGES and (rule.role, rule.category) != _BY_ITS_PLACE
     if cleared and confidence != "possible" and not rule.changes_packages:
-        fix = f"{fix}. {_SOUND}"
+        fix = f"{fix}. The packages are not at fault"
     diagnosis = Diagnosis(
         replace(finding, evidence=tuple(dict.fromkeys(evidence)), fix=fix),
         confidence,
@@ -223,11 +226,8 @@ def _with_build(diagnosis: Diagnosis, case: Case, specifier: str) -> Diagnosis:
     for gpu in host.gpus:
         words += ["--gpu", gpu.capability.sm] if gpu.capability else []
     words += ["--driver", str(host.driver)] if host.driver else []
-    words += (
-        ["--python", python]
-        if python and python in build.pythons and within(python, ">=3.8")
-        else []
-    )
+    if python and python in build.pythons and within(python, ">=3.8"):
+        words += ["--python", python]
     words += ["--os", host.os] if host.os != "linux" else []
     words += ["--arch", host.arch] if host.arch != "x86_64" else []
     driver = f" on driver {host.driver}" if host.driver else ", if the driver is new enough for it,"
@@ -240,18 +240,12 @@ def _with_build(diagnosis: Diagnosis, case: Case, specifier: str) -> Diagnosis:
 
 
 def _trouble(ranking: Ranking, case: Case) -> list[int]:
-    found = {index for pattern in marks()["trouble"] for index, _ in case.log.find(pattern)}
-    return sorted(found - ranking.harmless)
-
-
-def _working(case: Case) -> list[int]:
-    return [i for p in (*marks()["step"], *marks()["finished"]) for i, _ in case.log.find(p)]
+    return sorted({index for index, _ in case.log.marked("trouble")} - ranking.harmless)
 
 
 def _shows_failure(ranking: Ranking, case: Case) -> bool:
-    working = _working(case)
-    alive = working or ranking.harmless or case.log.first(marks()["healthy"])
-    return not alive or max(_trouble(ranking, case), default=-1) > max(working, default=-1)
+    alive = ranking.harmless or case.log.shows(*_WORKING, "healthy")
+    return not alive or max(_trouble(ranking, case), default=-1) > case.log.last_marked(*_WORKING)
 
 
 def _nothing_recognised(ranking: Ranking, case: Case) -> Diagnosis:
@@ -270,4 +264,4 @@ def _nothing_recognised(ranking: Ranking, case: Case) -> Diagnosis:
         "nothing in this log failed",
         "if the job did fail or hang, this log does not show it. Save stderr too",
     )
-    return Diagnosis(cause, "likely" if _working(case) else "possible", (), case.facts)
+    return Diagnosis(cause, "likely" if log.shows(*_WORKING) else "possible", (), case.facts)

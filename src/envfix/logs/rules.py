@@ -37,8 +37,8 @@ class Rule:
     role: Role
     confidence: Confidence
     summary: str
-    sample: str
-    near_miss: str
+    sample: str = ""
+    near_miss: str = ""
     match: tuple[Pattern, ...] = ()
     unless: tuple[Pattern, ...] = ()
     refines: str = ""
@@ -85,19 +85,24 @@ class Rule:
         return not {self.id, self.refines, self.category, self.role}.isdisjoint(names)
 
 
-def load(path: Path) -> dict[str, Any]:
+def _load(path: Path) -> dict[str, Any]:
     return parse_toml(path.read_text(encoding="utf-8"))
 
 
 @cache
 def marks() -> dict[str, tuple[Pattern, ...]]:
     """The patterns of facts, and of signs that several rules share, by name."""
-    return {name: tuple(map(pattern, rows)) for name, rows in load(DATA / "marks.toml").items()}
+    return {name: tuple(map(pattern, rows)) for name, rows in _load(DATA / "marks.toml").items()}
+
+
+def has_mark(text: str, *names: str) -> bool:
+    return any(each.search(text) for name in names for each in marks()[name])
 
 
 @cache
 def advice_entries() -> list[dict[str, Any]]:
-    return list(load(DATA / "advice.toml")["advice"])
+    """The entries of `advice.toml`, which reword a rule's advice for a setting."""
+    return list(_load(DATA / "advice.toml")["advice"])
 
 
 def look_up(table: str, text: str) -> str:
@@ -108,7 +113,7 @@ def look_up(table: str, text: str) -> str:
 
 @cache
 def lookups() -> dict[str, dict[str, str]]:
-    return load(DATA / "lookups.toml")
+    return _load(DATA / "lookups.toml")
 
 
 def patterns(sources: str | list[str]) -> tuple[Pattern, ...]:
@@ -124,7 +129,7 @@ def patterns(sources: str | list[str]) -> tuple[Pattern, ...]:
 def rules() -> tuple[Rule, ...]:
     rows: dict[str, dict[str, Any]] = {}
     for path in sorted((DATA / "rules").glob("*.toml")):
-        table = load(path)
+        table = _load(path)
         for row in table["rule"]:
             if row["id"] in rows:
                 raise ValueError(f"two rules are called `{row['id']}`")

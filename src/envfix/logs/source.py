@@ -26,7 +26,7 @@ MAX_NOTEBOOK_BYTES = 16 * 2**20
 
 _COMPRESSED: dict[bytes, Callable[[Any], Any]] = {
     b"\x1f\x8b": gzip.open,
-    b"BZh9": bz2.open,
+    **{b"BZh%d" % level: bz2.open for level in range(1, 10)},
     b"\xfd7zXZ": lzma.open,
 }
 _OTHER_FORMATS = {

@@ -1,4 +1,4 @@
-"""Read the two parties to a Python failure: the code that asked, and the package that lacked."""
+"""Read a clash from a traceback: the caller uses something that the provider does not have."""
 
 import contextlib
 import re
@@ -22,6 +22,8 @@ from envfix.skew.tracebacks import Frame, Raised, read_tracebacks
 PYTHON = "python"
 """The provider of the standard library's modules."""
 ClashKind = Literal["absent", "module", "name", "member", "signature", "stated", "inside"]
+"""What is lacking: a whole package, a module, a module's name, a class's member, or a function's
+argument. With `stated`, a range of releases is known. With `inside`, a package lacks its own."""
 
 # envfix's own Python need not be the program's, so what recent ones added or removed counts too.
 _STANDARD = sys.stdlib_module_names | {
@@ -48,7 +50,7 @@ _MACHINERY = {"__getattr__", "__getattribute__", "_get_module", "import_module"}
 _RELAY = re.compile(r"^torch\.(?:nn\.modules\.module|utils)|^accelerate\.hooks|:.*__getattr")
 """Frames that only hand a call on."""
 _WRAPPERS = {"ChildFailedError", "CalledProcessError", "ProcessExitedException"}
-_RETOLD = {"ImportError", "ModuleNotFoundError", "AttributeError", "RuntimeError", "Exception"}
+_RERAISED = {"ImportError", "ModuleNotFoundError", "AttributeError", "RuntimeError", "Exception"}
 _ALIASES = {"np": "numpy", "nn": "torch", "F": "torch", "tf": "tensorflow"}
 _ALIASES |= {"pd": "pandas", "gr": "gradio", "pl": "pytorch_lightning"}
 _BUILT_IN = {"NoneType", "str", "list", "dict", "tuple", "int", "float", "bool", "function", "set"}
@@ -84,6 +86,15 @@ class Clash:
     """The project's own import statement that failed, if it is on one line."""
 
     @property
+    def caller_name(self) -> str:
+        """The distribution, or else its top module. Empty for the project's own code."""
+        return self.caller or self.caller_module.partition(".")[0]
+
+    @property
+    def provider_name(self) -> str:
+        return self.provider or self.module.partition(".")[0]
+
+    @property
     def missing(self) -> str:
         """The missing thing, as it is called in a sentence."""
         function, _, keyword = self.name.removesuffix(")").partition("(")
@@ -100,9 +111,8 @@ class Clash:
         def named(name: str) -> str:
             return f"{name} {versions.get(name, '')}".strip()
 
-        caller = self.caller or self.caller_module.partition(".")[0]
+        caller, provider = self.caller_name, self.provider_name
         script = re.split(r"[\\/]", self.file)[-1]
-        provider = self.provider or self.module.partition(".")[0]
         if provider == PYTHON:
             provider = "this version of Python"
         elif provider:
@@ -158,7 +168,9 @@ def clash_of(raised: Raised, site: SitePackages) -> Clash | None:
             clash = _with_caller(clash, own, frames, site)
             # Code tries an import and falls back on something else, which may fail in its turn.
             caught = following and following.handled
-            if not (following and caught) or (clash.kind != "inside" and following.type in _RETOLD):
+            if not (following and caught) or (
+                clash.kind != "inside" and following.type in _RERAISED
+            ):
                 found.append(clash)
     # A stated range is the caller's own word on what it needs.
     return min(found, key=lambda c: (c.kind != "stated", c.provider is None), default=None)
@@ -176,7 +188,8 @@ def _stated(raised: Raised, site: SitePackages) -> Clash | None:
         possible = not (site.folders and text) if row.why else is_well_known(provider)
         with contextlib.suppress(InvalidSpecifier):
             wanted, installed = SpecifierSet(text), site.versions.get(provider)
-            if not wanted.contains(installed, True) if installed else possible:
+            unmet = not wanted.contains(installed, prereleases=True) if installed else possible
+            if unmet:
                 clash = Clash("stated", provider, specifier=text, compiled=row.compiled)
                 return replace(clash, why=row.why, instead=row.instead)
     return None
@@ -264,10 +277,9 @@ def _measured(
     change, guessed = suspect.change, not suspect.sure
     if not suspect.outgrown:
         return Clash(kind, change.package, change.module, change.name, guessed=guessed)
-    function, _, keyword = name.removesuffix(")").partition("(")
+    if "(" in name:
+        return replace(_passes_more(change, name.partition("(")[0]), guessed=guessed)
     owner, _, member = name.rpartition(".")
-    if keyword:
-        return replace(_passes_more(change, function), guessed=guessed)
     what = f"looks for `{member}` in `{owner}`, which was made for an earlier release"
     return replace(_since(change, what), guessed=guessed)
 

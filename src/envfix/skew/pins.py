@@ -1,4 +1,4 @@
-"""The ways out of a clash, best first. Each changes one package."""
+"""The pins that could settle a clash, best first. Each changes one package."""
 
 import re
 from collections.abc import Iterator
@@ -7,9 +7,10 @@ from datetime import date
 from typing import TYPE_CHECKING, Literal
 
 from packaging.specifiers import SpecifierSet
-from packaging.version import InvalidVersion, Version
+from packaging.version import Version
 
 from envfix.catalog.names import span_of
+from envfix.model.versions import parse_version, release_of
 from envfix.skew.clash import PYTHON, Clash
 from envfix.skew.site import SitePackages
 
@@ -72,10 +73,8 @@ def _offline(clash: Clash, site: SitePackages) -> Iterator[SkewPin]:
 
 
 def _installed(site: SitePackages, package: str | None) -> Version | None:
-    try:
-        return Version(Version(site.versions.get(package or "", "")).public)
-    except InvalidVersion:
-        return None
+    version = site.versions.get(package or "", "")
+    return release_of(version) if parse_version(version) else None
 
 
 class _PinSearch:
@@ -85,6 +84,7 @@ class _PinSearch:
         self._clash, self._site, self._reader, self._as_of = clash, site, reader, as_of
         self._provider = "" if clash.provider == PYTHON else clash.provider or ""
         self._has, self._asks = _installed(site, self._provider), _installed(site, clash.caller)
+        """The installed releases of the provider and of the caller."""
         self._who = clash.parties(site.versions)[0]
 
     def pins(self) -> Iterator[SkewPin]:
@@ -106,11 +106,13 @@ class _PinSearch:
                 yield from self._having(too_old, [known.version if known else None, dated])
                 yield from filter(None, [known])
             if dated and (not clash.specifier or dated in SpecifierSet(clash.specifier)):
-                why = f"{self._who} dates from {written}, and so does {self._provider} {dated}"
+                why = (
+                    f"{self._who} dates from {written}, and the release of {self._provider} "
+                    f"that goes with that day is {dated}"
+                )
                 yield from self._toward(self._provider, self._has, dated, why)
-        if clash.caller and too_old and provided:
-            older = self._reader.as_of(clash.caller, provided)
-            why = f"{clash.caller} {older} is of the same time as {self._provider} {self._has}"
+        if clash.caller and too_old and (older := older_caller(clash, self._site, self._reader)):
+            why = f"{clash.caller} {older} is nearest in date to {self._provider} {self._has}"
             yield from self._toward(clash.caller, self._asks, older, why)
         if clash.caller and self._asks:
             yield from self._newer_caller(clash.caller, self._asks)
@@ -158,9 +160,9 @@ class _PinSearch:
                 return
 
     def _toward(
-        self, package: str, installed: Version | None, version: Version | None, why: str
+        self, package: str, installed: Version | None, version: Version, why: str
     ) -> Iterator[SkewPin]:
-        if version and version != installed:
+        if version != installed:
             sign = "==" if not installed else ">=" if version > installed else "<="
             reason = f"{self._clash.describe(self._site.versions)}. {why}"
             yield SkewPin(package, f"{sign}{version}", reason, "date", version)
