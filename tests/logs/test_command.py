@@ -27,6 +27,21 @@ def test_the_screen_and_a_next_command_that_works(user):
     assert (plan["torch"]["version"], plan["torch"]["variant"]) == ("2.7.1", "cu128")
 
 
+@pytest.mark.parametrize(
+    ("log", "command"),
+    [
+        ("ERROR: ResolutionImpossible", "clone/run resolve -r <your requirements>"),
+        ("something went wrong", "clone/run run -- <your command>"),
+    ],
+)
+def test_the_next_command_starts_as_this_one_did_and_keeps_its_placeholder(user, log, command):
+    user.write("crash.log", log)
+    assert (
+        user.envfix("diagnose", "crash.log", "--json", ENVFIX_COMMAND="clone/run").json["command"]
+        == command
+    )
+
+
 def test_json_from_standard_input(user):
     user.write("crash.log", OUT_OF_MEMORY)
     script = 'cat crash.log | "$0" -m envfix diagnose - --json'

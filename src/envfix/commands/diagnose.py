@@ -1,9 +1,11 @@
 """`envfix diagnose`: name the root cause in the logs of a crash."""
 
 import os
+import re
 import shlex
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -16,6 +18,9 @@ from envfix.system.invocation import envfix_command
 
 if TYPE_CHECKING:
     from envfix.skew.releases import ReleaseReader
+
+_PLACEHOLDER = r"<[a-z][a-z ]*>"
+_FACTS_OF_THE_LOG = {"--gpu", "--driver", "--os", "--arch"}
 
 
 @dataclass(frozen=True)
@@ -60,18 +65,18 @@ def diagnose(
         layout = read_layout(options.env, environ)
         at_hand = replace(at_hand, site=SitePackages.at(layout.path), python=layout.python)
     if options.online:
-        at_hand = replace(at_hand, releases=lambda python: _reader(options, python, progress))
+        at_hand = replace(at_hand, releases=partial(_reader, options, progress))
     known: dict[str, Any] = {"flags": options.flags, "at_hand": at_hand}
     known["audit"] = auditor_of(options.env, environ) if options.env else None
     if options.text is None:
         found = diagnose_files(options.logs, **known)
     else:
         found = diagnose_text(options.text, **known)
-    return DiagnoseResult(replace(found, command=_next(found, options)))
+    return DiagnoseResult(replace(found, command=_next_command(found, options)))
 
 
 def _reader(
-    options: DiagnoseOptions, python: str | None, progress: Callable[[str], None]
+    options: DiagnoseOptions, progress: Callable[[str], None], python: str | None
 ) -> "ReleaseReader":
     from envfix.index.settings import choose_indexes
     from envfix.skew.releases import ReleaseReader
@@ -79,20 +84,19 @@ def _reader(
     return ReleaseReader(choose_indexes(options.index_url, options.torch_index), python, progress)
 
 
-def _next(found: Diagnosis, options: DiagnoseOptions) -> str:
+def _next_command(found: Diagnosis, options: DiagnoseOptions) -> str:
     """One of envfix's own commands gets the environment, the logs and the flags of this one."""
-    name, *words = shlex.split(found.command)[1:] if found.command[:7] == "envfix " else [""]
-    if options.env and found.repairable:
-        name, words = "fix", []
-    if name not in ("fix", "check", "verify", "resolve", "detect"):
-        return found.command
+    command = "envfix fix" if options.env and found.repairable else found.command
+    if not command.startswith("envfix "):
+        return command
+    _, name, *words = shlex.split(re.sub(_PLACEHOLDER, r"'\g<0>'", command))
     given = options.flags.arguments() if name in ("fix", "check", "resolve") else []
     # What the log told of the host is only needed where no flag says it.
-    told = {"--gpu", "--driver", "--os", "--arch"}
-    covered = told if options.flags.files or options.flags.targets else told & set(given)
+    described = options.flags.files or options.flags.targets
+    covered = _FACTS_OF_THE_LOG if described else _FACTS_OF_THE_LOG & set(given)
     words = [w for n, w in enumerate(words) if covered.isdisjoint(words[max(n - 1, 0) : n + 1])]
-    if options.env and name in ("fix", "check", "verify"):
-        words += ["--env", str(options.env)]
+    if options.env and name in ("fix", "check", "verify", "run"):
+        words = ["--env", str(options.env), *words]
     if name == "fix":
         logs = [
             str(path) for path in (*options.logs, options.saved_as) if path and str(path) != STDIN
@@ -103,4 +107,4 @@ def _next(found: Diagnosis, options: DiagnoseOptions) -> str:
         unsaid = (None, os.environ.get("ENVFIX_TORCH_INDEX"))
         given += [w for flag, url in indexes.items() if url not in unsaid for w in (flag, str(url))]
         given += ["--pypi-only"] * options.pypi_only
-    return envfix_command(name, *words, *given).replace("'<", "<").replace(">'", ">")
+    return re.sub(f"'({_PLACEHOLDER})'", r"\1", envfix_command(name, *words, *given))

@@ -23,10 +23,10 @@ from envfix.system.passthrough import Ended, pass_through
 from envfix.system.secrets import redact, without_secret_values
 
 if TYPE_CHECKING:
-    from envfix.commands.fix import FixOptions, FixResult
+    from envfix.commands.fix import FixResult
     from envfix.logs import Diagnosis
 
-MOST_REPAIRS = 3
+_MOST_REPAIRS = 3
 _KEPT_LOGS = 20
 _NOT_FOUND, _NOT_EXECUTABLE = 127, 126
 
@@ -61,10 +61,14 @@ class RunAttempt:
     error: EnvfixError | None = None
     """Why it could not be diagnosed or repaired."""
 
+    @property
+    def exit_code(self) -> int:
+        return 128 - self.returncode if self.returncode < 0 else self.returncode
+
     def to_json(self) -> dict[str, Any]:
         error = self.error and {"message": self.error.message, "hint": self.error.hint}
         return {
-            "exit_code": 128 - self.returncode if self.returncode < 0 else self.returncode,
+            "exit_code": self.exit_code,
             "signal": _signal_name(self.returncode),
             "log": str(self.log) if self.log else None,
             "diagnosis": self.diagnosis.to_json() if self.diagnosis else None,
@@ -81,7 +85,7 @@ class RunResult:
 
     @property
     def exit_code(self) -> int:
-        return int(self.attempts[-1].to_json()["exit_code"])
+        return self.attempts[-1].exit_code
 
     def to_json(self) -> dict[str, Any]:
         attempts = [attempt.to_json() for attempt in self.attempts]
@@ -106,7 +110,7 @@ def run(
     attempts: list[RunAttempt] = []
     refuted: list[str] = []
     while True:
-        kills, environ = oom_kills(), activated(layout)
+        kills, environ = oom_kills(), _activated(layout)
         ended = _start(options.command, environ, layout)
         attempt = RunAttempt(ended.returncode)
         if ended.returncode and not ended.stopped:
@@ -115,12 +119,13 @@ def run(
         if options.fix and (diagnosis := attempt.diagnosis):
             with _failure_kept() as failures:
                 refuted += _undo_if_useless(attempts, diagnosis, layout, progress)
-                if len(attempts) == MOST_REPAIRS:
-                    raise RefusalError(f"the command still fails after {MOST_REPAIRS} repairs")
+                if len(attempts) == _MOST_REPAIRS:
+                    raise RefusalError(f"the command still fails after {_MOST_REPAIRS} repairs")
                 if diagnosis.repairable:
-                    from envfix.commands.fix import repair
+                    from envfix.commands.fix import FixOptions, repair
 
-                    asked = _fix_options(options, layout, diagnosis, refuted)
+                    shared = _passed_on(options, "yes", "system", "no_verify")
+                    asked = FixOptions(layout.name, diagnosis=diagnosis, refuted=refuted, **shared)
                     attempt = replace(attempt, repair=repair(asked, progress, on_plan, consent))
             attempt = replace(attempt, error=next(iter(failures), None))
             on_repair(attempt)
@@ -139,7 +144,7 @@ def _likely_env(program: str) -> Path | None:
     return Path(".venv") if not active and os.path.isfile(".venv/pyvenv.cfg") else None
 
 
-def activated(layout: Layout) -> dict[str, str]:
+def _activated(layout: Layout) -> dict[str, str]:
     """The variables as the environment's activation would leave them, with a repair's settings."""
     environ = dict(os.environ)
     folder, path = str(layout.interpreter.parent), environ.get("PATH", os.defpath)
@@ -174,35 +179,32 @@ def _diagnosed(
     attempt = RunAttempt(ended.returncode, _saved(text))
     with _failure_kept() as failures:
         asked = DiagnoseOptions(
-            text=text, env=layout.name, environ=environ, saved_as=attempt.log, **_shared(options)
+            text=text, env=layout.name, environ=environ, saved_as=attempt.log, **_passed_on(options)
         )
         return replace(attempt, diagnosis=diagnose(asked).diagnosis)
     return replace(attempt, error=failures[0])
 
 
-def _shared(options: RunOptions) -> dict[str, Any]:
-    return {
-        key: getattr(options, key) for key in ("flags", "pypi_only", "index_url", "torch_index")
-    }
+def _passed_on(options: RunOptions, *more: str) -> dict[str, Any]:
+    """The options that `diagnose` and `fix` both take, and these."""
+    keys = ("flags", "pypi_only", "index_url", "torch_index", *more)
+    return {key: getattr(options, key) for key in keys}
 
 
 def _observed(returncode: int, kills_before: int | None) -> Iterator[str]:
     """What a pasted log never has. It goes into the saved log, where the rules read it."""
     if kills := (oom_kills() or 0) - (kills_before or 0):
         limit = memory_limit()
-        yield f"cgroup oom_kill count rose by {kills}" + (
-            f", at a limit of {limit >> 20} MiB" if limit else ""
-        )
+        at_limit = f", at a limit of {limit >> 20} MiB" if limit else ""
+        yield f"cgroup oom_kill count rose by {kills}{at_limit}"
     elif kills_before is not None:
         yield "cgroup oom_kill count did not rise"
     if shm := shm_bytes():
         yield f"/dev/shm has {shm[0] >> 20} MiB, of which {shm[1] >> 20} MiB are free"
-    name = _signal_name(returncode)
-    yield (
-        f"the command died with signal {name}"
-        if name
-        else f"the command exited with code {returncode}"
-    )
+    if name := _signal_name(returncode):
+        yield f"the command died with signal {name}"
+    else:
+        yield f"the command exited with code {returncode}"
 
 
 def _signal_name(returncode: int) -> str | None:
@@ -246,17 +248,9 @@ def _undo_if_useless(
     return last.repair.requirements
 
 
-def _fix_options(
-    options: RunOptions, layout: Layout, diagnosis: "Diagnosis", refuted: Sequence[str]
-) -> "FixOptions":
-    from envfix.commands.fix import FixOptions
-
-    own = {key: getattr(options, key) for key in ("yes", "system", "no_verify")}
-    return FixOptions(layout.name, diagnosis=diagnosis, refuted=refuted, **own, **_shared(options))
-
-
 @contextlib.contextmanager
 def _failure_kept() -> Iterator[list[EnvfixError]]:
+    """Put a failure of envfix's own into the list, instead of raising it."""
     failures: list[EnvfixError] = []
     try:
         yield failures
