@@ -15,6 +15,7 @@ from packaging.utils import canonicalize_name
 from envfix.binary.elf import read_elf
 from envfix.binary.fatbin import read_kernels
 from envfix.binary.source import InvalidBinaryError
+from envfix.model.component import format_targets
 from envfix.project import markers
 from envfix.refresh.listing import PlatformRelease
 
@@ -66,7 +67,7 @@ def kernels(archive: ZipFile, pattern: str) -> str:
     """The targets of the largest library that matches, as a row lists them."""
     for library in members(archive, pattern)[:1]:
         if targets := _read(archive, library, read_kernels).targets:
-            return " ".join(map(str, targets))
+            return format_targets(targets)
     raise UnmeasurableError("no GPU code was found where the catalog looks for it")
 
 

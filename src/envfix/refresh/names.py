@@ -33,7 +33,7 @@ def measure_names(folder: Path, reader: ReleaseReader) -> Iterator[str]:
             continue
         for release in [r for r in reader.every(row["package"]) if r.wheels][-1:]:
             with reader.contents(release) as contents:
-                row |= import_row(contents, str(release.version), row.get("modules", "").split())
+                row |= _import_row(contents, str(release.version), row.get("modules", "").split())
             write_atomically(folder / "imports.json", table_text(imports))
             yield row["package"]
     for package, table in tables.items():
@@ -45,7 +45,7 @@ def measure_names(folder: Path, reader: ReleaseReader) -> Iterator[str]:
             yield package
 
 
-def import_row(contents: WheelContents, version: str, expected: list[str]) -> Row:
+def _import_row(contents: WheelContents, version: str, expected: list[str]) -> Row:
     """Only the expected modules count, as wheels ship folders such as `tests` by accident."""
     found = [module for module in expected if module in contents.modules]
     return {"modules": " ".join(found), "basis": "measured", "version": version}
@@ -98,10 +98,9 @@ class _ReleaseNames:
             self.names[module] = contents.names(module)
             own = self.names[module] - (borrowed - set(outline.exported or ()))
             self.offered[module] = {name for name in own if name[:2] != "__"}
-            for definition in (
-                contents.definitions(module) if self._among(module, "members") else ()
-            ):
-                self.defined.setdefault(definition.name, []).append((module, definition))
+            if self._among(module, "members"):
+                for definition in contents.definitions(module):
+                    self.defined.setdefault(definition.name, []).append((module, definition))
 
     def beyond(self, other: "_ReleaseNames", new: bool = False) -> dict[str, str]:
         """What `other` lacks, without the parts of a module or class that is itself listed.

@@ -10,7 +10,7 @@ from packaging.version import Version
 from envfix.catalog.builds import library_package
 from envfix.catalog.overlay import Row
 from envfix.catalog.packages import facts_of
-from envfix.model.versions import MajorMinor
+from envfix.model.torch_build import cuda_of
 from envfix.refresh import contents
 from envfix.refresh.contents import UnmeasurableError
 from envfix.refresh.listing import PlatformRelease
@@ -37,17 +37,16 @@ def build_row(
         row["inferred"].append("pythons")
     if build.os == "linux":
         row["glibc"] = str(build.glibc)
-    if variant != "cpu":
+    if cuda := cuda_of(variant):
         row["kernels"] = contents.kernels(archive, _TORCH_CUDA)
         pins = {name: pin for name in sorted(needs) if (pin := contents.exact(needs[name]))}
         pins = {name: pin for name, pin in pins.items() if re.match("nvidia-|cuda-|triton$", name)}
+        alike = [relative for relative in relatives if relative["variant"] == variant]
         for name in LIBRARY_FILES if build.os == "linux" else ("cuDNN",):
             fact = name.lower()
-            if version := pins.get(library_package(name, cuda_of(variant))):
+            if version := pins.get(library_package(name, cuda)):
                 row[fact] = version
-            elif near := next(
-                (r for r in relatives if r["variant"] == variant and fact in r), None
-            ):
+            elif near := next((relative for relative in alike if fact in relative), None):
                 row[fact] = near[fact]
                 if near is not before or fact in near.get("inferred", ()):
                     row["inferred"].append(fact)
@@ -56,10 +55,6 @@ def build_row(
             row["triton"] = str(needs.get("triton", ""))
     row["unlabelled"] = bool(build.channel) and not build.sample.version.local
     return {key: value for key, value in row.items() if value}
-
-
-def cuda_of(variant: str) -> MajorMinor:
-    return MajorMinor(int(variant[2:-1]), int(variant[-1]))
 
 
 def _variant(archive: ZipFile, needs: Mapping[str, SpecifierSet]) -> str:
@@ -103,7 +98,8 @@ def companion_row(archive: ZipFile, release: PlatformRelease, previous: Row) -> 
             row["imports_with"] = ",".join(filter(None, [previous["imports_with"], str(declared)]))
     row |= {key: previous[key] for key in ("capability", "defect") if key in previous}
     if pattern := facts.cuda_in_file_names:
-        found = {cuda_of(f"cu{n}") for f in archive.namelist() for n in re.findall(pattern, f)}
+        variants = (f"cu{n}" for file in archive.namelist() for n in re.findall(pattern, file))
+        found = set(filter(None, map(cuda_of, variants)))
         if not found:
             raise UnmeasurableError("it has no library for any CUDA version")
         # It falls back on another library of the same major.

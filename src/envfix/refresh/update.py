@@ -20,6 +20,7 @@ from envfix.index.http import AbsentError, Client
 from envfix.index.remote import open_wheel
 from envfix.index.settings import Indexes
 from envfix.index.uv import IndexFailedError
+from envfix.model.torch_build import cuda_of
 from envfix.refresh import rows
 from envfix.refresh.contents import UnmeasurableError
 from envfix.refresh.listing import PlatformRelease, default_releases, pytorch_builds
@@ -96,7 +97,7 @@ class _Update:
 
         # A mirror may have no common page, so also try the variants near those of these releases.
         known = {row["variant"] for row in own if wanted(Version(row["torch"]))}
-        oldest = min((rows.cuda_of(v) for v in known - {"cpu"}), default=max(toolkits()))
+        oldest = min(filter(None, map(cuda_of, known)), default=max(toolkits()))
         likely = {f"cu{c.major}{c.minor}" for c in toolkits() if c.major >= oldest.major - 1}
         try:
             found = pytorch_builds(self._client, self._indexes.torch, known | likely)
@@ -137,10 +138,10 @@ class _Update:
             rows.build_row, build=build, relatives=relatives, before=self._row_of(build)
         )
         row = self._measure(_table_of(build), build, reader)
-        if not row or "pins" not in row:
+        if not (row and "pins" in row and (cuda := cuda_of(row["variant"]))):
             return
         for name in rows.LIBRARY_FILES:
-            package = library_package(name, rows.cuda_of(row["variant"]))
+            package = library_package(name, cuda)
             if package in row["pins"]:
                 self._library(name, package, row["pins"][package], build)
 
@@ -166,10 +167,9 @@ class _Update:
 
     def _framework(self, framework: Framework) -> None:
         """Its releases since the last known one. A lock reads an earlier one when it meets it."""
-        rows = self._tables["frameworks"]["releases"]
-        newest = max(
-            (Version(r["version"]) for r in rows if r["package"] == framework.name), default=None
-        )
+        known = self._tables["frameworks"]["releases"]
+        own = (Version(row["version"]) for row in known if row["package"] == framework.name)
+        newest = max(own, default=None)
         listed = [r for r in self._listed(framework.name) if (r.os, r.arch) == PLATFORMS[0]]
         for release in [r for r in listed if r.version > newest] if newest else listed[-1:]:
             version = str(release.version)
