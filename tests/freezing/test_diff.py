@@ -84,6 +84,20 @@ def test_torch_comes_before_the_host_and_the_host_before_the_rest(env):
     found = env.diff("a", "b")
     names = [name for name, _, _ in changes_in(found) if not name.startswith("nvidia-")]
     assert (names, found["back"]) == (["torch", "driver", "attrs"], ["envfix install a"])
+    # `install` takes no plan of another name, and pip takes no plan at all.
+    env.user.write("a/plan.previous.json", (env.user.folder / "a/plan.json").read_text())
+    (command,) = env.diff("a/plan.previous.json", "b")["back"]
+    assert command.startswith("pip install --no-deps --force-reinstall attrs==2.9.1 ")
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "same"),
+    [("v1.1", "v1.10", False), ("v1", "v1", True), (COMMIT[:7], COMMIT, True)],
+)
+def test_only_a_commit_can_be_abbreviated(env, old, new, same):
+    for name, revision in (("a.txt", old), ("b.txt", new)):
+        env.user.write(name, f"tool @ git+https://example.invalid/tool.git@{revision}\n")
+    assert (env.diff("a.txt", "b.txt")["changes"] == []) == same
 
 
 def test_another_commit_and_an_edited_file_are_differences(env):

@@ -93,7 +93,7 @@ class Capture:
             changes=tuple(changes),
             project=project,
             frozen=True,
-            settings=manual.settings()[0],
+            settings=manual.settings(),
         )
         with contextlib.suppress(OSError, ValueError):  # what `setup` built old sources with
             limits = (inventory.layout.prefix / ".envfix/build-constraints.txt").read_text()
@@ -109,14 +109,14 @@ class Capture:
             name
             for name, pin in pins.items()
             if name in finder.inventory.versions and name not in of_torch
-            if not (pin.url or pin.folder or pin.manager) and finder.is_foreign(name)
+            if not (pin.is_direct or pin.manager) and finder.is_foreign(name)
             if name not in found or found[name].package.sdist_only
         ]
         nearest = {name: version for name in stranded if (version := finder.nearest_wheel(name))}
         for name in nearest:
             self._reasons[name] = (
                 f"{pins[name].version} has no wheel for Python {self._request.python} on the "
-                "target. The requirements of the new release were not checked"
+                "target machine. envfix did not check the requirements of the new release"
             )
         return found | finder.releases(nearest)
 
@@ -139,10 +139,9 @@ class Capture:
         why = next((finding.summary for finding in unfit), finder.missing.get("torch"))
         retargeter, moved = Retargeter(finder, pins, found, own, self._progress), None
         if own and why:
+            may_stay = all(finding.subject != "torch" for finding in unfit)
             try:
-                moved = retargeter.move_torch(
-                    own, all(finding.subject != "torch" for finding in unfit)
-                )
+                moved = retargeter.move_torch(own, may_stay)
             except RefusalError:
                 if unfit:
                     raise
@@ -161,10 +160,8 @@ class Capture:
                 about = (f.summary for f in errors_in(faults) if name in f.involved)
                 self._reasons[name] = why if name == "torch" and why else next(about, otherwise)
         for package in (p for p in moved.lock.packages if p.preloads):
-            one = moved.locked[package.name]
-            moved.locked[package.name] = LockEntry(
-                replace(one.package, preloads=package.preloads), one.row
-            )
+            name = package.name
+            moved.locked[name] = moved.locked[name].changed(preloads=package.preloads)
         self._notes += [f for f in moved.lock.findings if f.rule != "framework-torch-unused"]
         if pin and why and not unfit:
             summary = f"torch {pin.version} cannot be captured, because {why}. The plan has the "
@@ -192,13 +189,8 @@ class Capture:
             if not pins[str(component.package)].manager
         ]
         versions = {package.name: package.version for package in packages if package.version}
-        return Stack(
-            os=host.os,
-            arch=host.arch,
-            torch=torch,
-            pins=versions,
-            others=(*kept, *self._measured, *built),
-        )
+        others = (*kept, *self._measured, *built)
+        return Stack(os=host.os, arch=host.arch, torch=torch, pins=versions, others=others)
 
     def _changes(
         self, finder: Finder, pins: Mapping[str, FrozenPin], packages: Mapping[str, Package]
@@ -212,13 +204,15 @@ class Capture:
                 old, new = own.name, self._torch.name
             if package and package.build and pin and not reason:
                 toolchain = package.build.toolchain
-                if pin.build.toolchain != toolchain if pin.build else self._adapt:
+                rebuilt = pin.build.toolchain != toolchain if pin.build else self._adapt
+                if rebuilt:
                     gpus = f" and {', '.join(package.build.kernels)}" * bool(package.build.kernels)
                     reason = f"it is compiled again, for torch {toolchain.torch}{gpus}"
             if reason and (package or name != "pip"):  # every new venv gets a pip
                 yield PlanChange(name, old, new, secrets.redact(reason))
         if (python := finder.inventory.layout.python) != self._request.python:
-            yield PlanChange("python", python, self._request.python, "the notebook's image has it")
+            why = "the notebook's image has this version of Python"
+            yield PlanChange("python", python, self._request.python, why)
 
     def _checked(
         self, stack: Stack, changed: set[str], packages: Mapping[str, Package]
@@ -238,11 +232,11 @@ class Capture:
             return
         for name in self._audit.extensions:
             if name in packages and name not in self._reasons and not packages[name].build:
-                summary = f"{name} {packages[name].version} was compiled for torch "
-                summary += (
-                    f"{before.torch.name}, and no build of it for {stack.torch.name} is known"
+                summary = (
+                    f"{name} {packages[name].version} was compiled for torch {before.torch.name}, "
+                    f"and envfix knows no build of it for torch {stack.torch.name}"
                 )
-                fix = "install it from its source, and freeze again"
+                fix = f"install {name} from its source, and run `envfix freeze` again"
                 yield Finding(STRANDED, "abi-mismatch", "error", summary, fix, True, subject=name)
 
 

@@ -108,9 +108,9 @@ def _packages(a: Snapshot, b: Snapshot, stack_a: Stack, stack_b: Stack) -> Itera
 
 def _hosts(old: Sequence[Host], new: Sequence[Host]) -> list[Difference]:
     """A plan for a fleet is for any one of its machines."""
-    pairs = (list(_host_facts(a, b)) for a in dict.fromkeys(old) for b in dict.fromkeys(new))
     if set(old) == set(new):
         return []
+    pairs = (list(_host_facts(a, b)) for a in dict.fromkeys(old) for b in dict.fromkeys(new))
     return min(pairs, key=len, default=[])
 
 
@@ -122,16 +122,11 @@ def _host_facts(a: Host, b: Host) -> Iterator[Difference]:
             h.sources.get(fact, ASSUMED) not in (ASSUMED, FROM_FLAG, "image") for h in (a, b)
         )
 
-    if a.gpus and b.gpus:
-        capabilities = ({gpu.capability for gpu in host.gpus} for host in (a, b))
-        if next(capabilities) != next(capabilities) or (
-            probed("gpus") and a.gpu_summary != b.gpu_summary
-        ):
-            yield Difference("gpu", a.gpu_summary, b.gpu_summary, "host")
-    elif probed("gpus") and (a.gpus or b.gpus):
+    one, other = ({gpu.capability for gpu in host.gpus} for host in (a, b))
+    if (one and other and one != other) or (probed("gpus") and a.gpu_summary != b.gpu_summary):
         yield Difference("gpu", a.gpu_summary, b.gpu_summary, "host")
     parts = zip(a.driver.parts, b.driver.parts, strict=False) if a.driver and b.driver else ()
-    if any(one != other for one, other in parts):
+    if any(old != new for old, new in parts):
         yield Difference("driver", str(a.driver), str(b.driver), "host")
     if (a.os, a.arch) != (b.os, b.arch):
         yield Difference("platform", f"{a.os} {a.arch}", f"{b.os} {b.arch}", "host")
@@ -187,10 +182,11 @@ def _broken_by(
     snapshot: Snapshot, changed: Collection[str], known: Sequence[Finding]
 ) -> list[Finding]:
     """The audit looks only at torch's neighbours. This asks every user of a changed package."""
-    inventory, findings = snapshot.inventory, []
+    if not (inventory := snapshot.inventory):
+        return []
+    findings = []
     wanted = set(changed) - {name for finding in known for name in finding.involved}
-    for owner in inventory.active.values() if inventory and wanted else ():
-        assert inventory
+    for owner in inventory.active.values() if wanted else ():
         needs = {n: line for n, line in inventory.needs(owner).items() if n in wanted}
         failures = failed_imports(inventory.layout, owner) if needs else []
         for name, line in needs.items():

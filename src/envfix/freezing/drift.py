@@ -24,9 +24,8 @@ def drift_findings(inventory: Inventory) -> list[Finding]:
     for name, package in planned.items():
         # The record's folders are relative to a plan that may be anywhere.
         before, now = FrozenPin.of(package, prefix), installed.get(name)
-        before = (
-            replace(before, folder=now.folder) if now and now.folder and package.path else before
-        )
+        if now and now.folder and package.path:
+            before = replace(before, folder=now.folder)
         if not now:
             changes.append(f"{name} was removed")
         elif not is_same(before, now):
@@ -38,7 +37,7 @@ def drift_findings(inventory: Inventory) -> list[Finding]:
         return []
     summary = f"this venv has drifted from the plan that built it: {listing(changes, 3)}"
     command = envfix_command("diff", _plan_folder(prefix, planned), prefix)
-    fix = f"`{command}` shows every change, and the way back"
+    fix = f"`{command}` lists every change, and the commands that undo them"
     return [Finding("drifted", "none", "note", summary, fix, evidence=tuple(changes))]
 
 

@@ -40,6 +40,7 @@ from envfix.system import secrets
 
 # The tag that installers like least, so that any real wheel comes before a stand-in.
 _STAND_IN = "py30-none-any.whl"
+_VALID_NAME = re.compile(r"[a-z0-9][a-z0-9-]*")
 _IN_SITE = re.compile(r"^[^/]*\.data/(pure|plat)lib/")
 _NOT_COMPARED = re.compile(r"\.\./|[^/]*\.(data|dist-info)/|.*(/|\.pyc)$")
 
@@ -71,14 +72,12 @@ class Finder:
         found, indexed, gone = {}, {}, set()
         for name, pin in pins.items():
             try:
-                if name not in self.inventory.versions or not re.fullmatch(
-                    r"[a-z0-9][a-z0-9-]*", name
-                ):
-                    raise NotCapturedError("no index allows its name or its version")
+                if name not in self.inventory.versions or not _VALID_NAME.fullmatch(name):
+                    raise NotCapturedError("its name or its version is not a valid one")
                 file = local_path(pin.url or "")
                 if file and file.suffix == ".whl" and not (pin.manager or file.exists()):
                     gone.add(name)  # such as one of a wheelhouse, which an index may have too
-                if pin.manager or name in gone or not (pin.url or pin.folder):
+                if name in gone or not pin.is_direct:
                     indexed[name] = str(pin.version)
                 else:
                     found[name] = with_row(self._direct(pin))
@@ -95,7 +94,7 @@ class Finder:
             elif pin.manager and (not locked or locked.package.sdist_only):
                 self.missing[name] = f"{pin.manager} installed it, and no index has a wheel of it"
             elif not locked:
-                self.missing[name] = "no index has this version for the target"
+                self.missing[name] = "no index has that version for the target machine"
             else:
                 found[name] = locked
                 if not (pin.manager or pin.build) and self._is_another_build(locked):
@@ -149,12 +148,9 @@ class Finder:
     def _listed(self, name: str, must_answer: bool = False) -> dict[Version, list[Wheel]]:
         try:
             releases = list_releases(self._client, self.indexes.default, name)
-        except AbsentError as error:
-            if must_answer and error.forbidden:
-                raise
-            return {}
-        except IndexFailedError:
-            if must_answer:
+        except IndexFailedError as error:
+            absent = isinstance(error, AbsentError) and not error.forbidden
+            if must_answer and not absent:
                 raise
             return {}
         return {r.version: r.wheels for r in releases if r.serves(self.request.python)}
@@ -183,11 +179,8 @@ class Finder:
         channel = channel_of(version) if family or not of_index else None
         if not channel and (family or (is_nvidia_package(name) and not of_index)):
             channel = of_torch or None
-        if (
-            channel
-            and not self.request.pypi_only
-            and (found := self._in_channel(name, version, channel))
-        ):
+        wanted = not self.request.pypi_only
+        if wanted and channel and (found := self._in_channel(name, version, channel)):
             # Without a local version, only its files tell which index a wheel is from.
             return found if not of_index or self._is_installed(found) else of_index
         if torch and "+" in version and not of_index:
@@ -250,6 +243,7 @@ class Finder:
             if pin.folder:
                 path = Path(os.path.relpath(pin.folder, self.out)).as_posix()
                 return Package(name, version, path=path, editable=pin.editable)
+            # This raises InputError for a URL with a secret.
             pylock.portable(f'url = "{url}"', self.out, self.out)
             if pin.commit:
                 return Package(name, version, url=url, revision=pin.revision)
@@ -260,7 +254,7 @@ class Finder:
                 raise NotCapturedError(f"`{place}` has changed since it was installed")
             return Package(name, version, hashes, url)
         except InputError as error:
-            raise NotCapturedError("its URL holds a secret, which a plan must not") from error
+            raise NotCapturedError("its URL holds a secret, and a plan never stores one") from error
         except ValueError as error:
             raise NotCapturedError("the record of where it came from is damaged") from error
 

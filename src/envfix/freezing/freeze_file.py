@@ -7,10 +7,10 @@ from pathlib import Path
 from urllib.parse import unquote
 
 from packaging.utils import canonicalize_name
-from packaging.version import InvalidVersion, Version
 
 from envfix.errors import InputError
 from envfix.freezing.pins import FrozenPin, sha256_in
+from envfix.model.versions import parse_version
 from envfix.project import markers
 from envfix.project.entries import Entry
 from envfix.project.pip_format import local_path, read_file, wheel_in
@@ -80,7 +80,8 @@ def _pin(entry: Entry, base: Path) -> FrozenPin:
                 "freeze file",
                 _HOW,
             )
-        return FrozenPin(str(entry.name), _normal(specifiers[0].version), hashes=entry.hashes)
+        version = parse_version(specifiers[0].version) or specifiers[0].version
+        return FrozenPin(str(entry.name), str(version), hashes=entry.hashes)
     url, _, fragment = entry.location.partition("#")
     hashes, editable = entry.hashes or sha256_in(fragment), entry.written.startswith("-e ")
     if wheel := wheel_in(url):
@@ -94,10 +95,3 @@ def _pin(entry: Entry, base: Path) -> FrozenPin:
     editable = url.startswith("git+") and "egg=" in fragment and not entry.requirement
     name = entry.name or redact(unquote(url))
     return FrozenPin(name, None, url + inner, editable=editable, hashes=hashes)
-
-
-def _normal(version: str) -> str:
-    try:
-        return str(Version(version))
-    except InvalidVersion:
-        return version

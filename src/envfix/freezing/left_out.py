@@ -12,7 +12,7 @@ from envfix.model.plan import Package
 from envfix.project.entries import listing
 from envfix.recipes.facts import local_file
 
-NOT_CAPTURED = "not-captured"
+_NOT_CAPTURED = "not-captured"
 
 
 def left_out(
@@ -29,7 +29,7 @@ def left_out(
         if not pins[name].manager and name != "pip":
             summary = f"the plan leaves out {name} {pins[name].version}, because {why}"
             fix = "name its index with `--index-url`, or install it from a wheel, a folder or git"
-            yield Finding(NOT_CAPTURED, "library-missing", "warning", summary, fix, subject=name)
+            yield Finding(_NOT_CAPTURED, "library-missing", "warning", summary, fix, subject=name)
     for manager in ("conda", "the system"):
         theirs = [name for name, pin in pins.items() if pin.manager == manager]
         yield from _listed(
@@ -38,16 +38,16 @@ def left_out(
             f"the plan has the index's wheels in place of these packages from {manager}",
         )
         yield from _listed(
-            NOT_CAPTURED,
+            _NOT_CAPTURED,
             [f"{n} {pins[n].version}" for n in theirs if n in absent],
-            f"the plan leaves out these packages from {manager}, of which no index has a wheel",
+            f"the plan leaves out these packages from {manager}, as no index has wheels of them",
         )
     pythonic = {inventory.conda_package(d) for d in inventory.active.values()}
     records = (
         path.stem.rsplit("-", 2) for path in sorted(layout.prefix.glob("conda-meta/*-*-*.json"))
     )
     yield from _listed(
-        NOT_CAPTURED,
+        _NOT_CAPTURED,
         [f"{name} {version}" for name, version, _ in records if name not in pythonic],
         "the plan leaves out conda's own packages",
         "save their list with `conda list --explicit`",
@@ -59,7 +59,7 @@ def left_out(
             for n in finder.other_files
             if n in packages and packages[n].version == pins[n].version
         ],
-        "the plan has the index's wheels in place of these, which were built somewhere else",
+        "the plan has the index's wheels in place of packages that were built somewhere else",
     )
     for pin in pins.values():
         yield from _listed(
@@ -70,23 +70,25 @@ def left_out(
             subject=pin.name,
         )
     yield from _listed(
-        NOT_CAPTURED,
+        _NOT_CAPTURED,
         manual.strays(),
         "the plan leaves out these files in `site-packages`, which belong to no package",
         "copy them into the new environment",
     )
-    folders = [*map(str, (f for f in manual.further_folders(pins) if f not in carried))]
+    folders = [str(folder) for folder in manual.further_folders(pins) if folder not in carried]
     folders += filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
-    yield from _listed(NOT_CAPTURED, folders, "the plan leaves out these folders on `sys.path`")
+    yield from _listed(_NOT_CAPTURED, folders, "the plan leaves out these folders on `sys.path`")
     yield from _listed(
-        NOT_CAPTURED,
-        [*manual.settings()[1], *manual.variables()],
+        _NOT_CAPTURED,
+        manual.withheld_variables(),
         "the activation sets these variables, which the plan leaves out as they may hold secrets",
         "set them again in the new environment",
     )
     hidden = [str(d) for d in inventory.visible if d.version != inventory.active[d.name].version]
     yield from _listed(
-        NOT_CAPTURED, hidden, "the plan leaves out the second version of these packages"
+        _NOT_CAPTURED,
+        hidden,
+        "these packages are installed twice, and the plan leaves out the version that is hidden",
     )
     local = [
         f"{name} ({pins[name].folder or local_file(str(package.url).removeprefix('git+'))})"

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Collection, Iterable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,6 +18,10 @@ class LockEntry(NamedTuple):
     package: Package
     row: Row
 
+    def changed(self, **fields: Any) -> "LockEntry":
+        """With these fields of its package replaced."""
+        return LockEntry(replace(self.package, **fields), self.row)
+
 
 def rows_in(pylock: str) -> dict[str, Row]:
     return {row["name"]: row for row in parse_toml(pylock).get("packages", ())}
@@ -28,7 +33,7 @@ def from_rows(rows: Mapping[str, Row], out: Path, by_url: Collection[str]) -> di
 
 
 def with_row(package: Package) -> LockEntry:
-    """For one that is no index's: a folder, a commit or a file."""
+    """For a package that is not from an index: a folder, a commit or a file."""
     url, _, inner = without_credentials(package.url or "").partition("#subdirectory=")
     place = {"subdirectory": inner} if inner else {}
     row: Row = {"name": package.name}

@@ -1,4 +1,4 @@
-"""What an environment holds beyond its packages as they were installed."""
+"""What was done to an environment after its packages were installed: edits, files and settings."""
 
 import contextlib
 import json
@@ -110,16 +110,17 @@ class ManualChanges:
             or (self._layout.sites[0] / name).is_symlink()
         ]
 
-    def settings(self) -> tuple[VenvSettings, list[str]]:
-        """What repairs have set and linked, and the variables that a plan must not hold."""
+    def settings(self) -> VenvSettings:
+        """What repairs have set and linked, without what looks like a secret."""
         found = read_settings(self._layout)
-        withheld = [name for name, value in found.values.items() if _is_private(name, value)]
-        values = {name: value for name, value in found.values.items() if name not in withheld}
+        values = {key: value for key, value in found.values.items() if not _is_private(key, value)}
         without = tuple(pair for pair in found.without if not _is_private(*pair))
-        return VenvSettings(values, without, self._links), withheld
+        return VenvSettings(values, without, self._links)
 
-    def variables(self) -> list[str]:
-        """Those that the user has made the activation set. Their values may be secrets."""
+    def withheld_variables(self) -> list[str]:
+        """Those that the activation sets and a plan must not hold, as they may be secrets."""
+        values = read_settings(self._layout).values
+        private = [name for name, value in values.items() if _is_private(name, value)]
         prefix, names = self._layout.prefix, list[str]()
         for script in (prefix / "bin/activate", *sorted(prefix.glob("etc/conda/activate.d/*.sh"))):
             own = self._layout.kind == "venv" or script.parent.name == "activate.d"
@@ -130,7 +131,7 @@ class ManualChanges:
                     names += re.findall(r"(?m)^export +(\w+)=", text)
         with contextlib.suppress(*MALFORMED):  # `conda env config vars set`
             names += json.loads((prefix / "conda-meta/state").read_bytes())["env_vars"].keys()
-        return [name for name in dict.fromkeys(names) if not _OF_EVERY_ACTIVATION.match(name)]
+        return private + [n for n in dict.fromkeys(names) if not _OF_EVERY_ACTIVATION.match(n)]
 
     def further_folders(self, pins: Mapping[str, FrozenPin]) -> list[Path]:
         """Those on `sys.path` that belong to no editable package."""

@@ -58,6 +58,11 @@ class FrozenPin:
         return commit if at else "HEAD"
 
     @property
+    def is_direct(self) -> bool:
+        """It came from a URL or a folder, and not from an index or a package manager."""
+        return bool(self.url or self.folder) and not self.manager
+
+    @property
     def is_checkout(self) -> bool:
         """It came from a folder or from git, so its version does not identify it."""
         return bool(self.folder or self.commit) and not self.manager
@@ -101,7 +106,9 @@ def is_same(one: FrozenPin, other: FrozenPin) -> bool:
         return False
     if one.commit or other.commit:
         shorter, longer = sorted((_commit_of(one), _commit_of(other)), key=len)
-        return bool(shorter) and longer.startswith(shorter)
+        # A commit can be abbreviated, but the tag `v1.1` is not `v1.10`.
+        abbreviated = re.fullmatch(r"[0-9a-f]{7,}", shorter) and longer.startswith(shorter)
+        return bool(abbreviated or (shorter and shorter == longer))
     if both_versions and not (one.is_checkout or other.is_checkout):
         return not _other_file(one, other)
     if one.folder or other.folder:
@@ -142,8 +149,8 @@ def installed_pins(inventory: Inventory) -> dict[str, FrozenPin]:
         known = planned.get(name)
         if known and pin.url and _bare(known.url) == _bare(pin.url):
             # Installers record neither the `${VARIABLE}` of a login nor, for uv, the hash.
-            pin = replace(pin, url=known.url, hashes=pin.hashes or known.hashes)
-            pin = replace(pin, revision=known.revision)
+            hashes = pin.hashes or known.hashes
+            pin = replace(pin, url=known.url, hashes=hashes, revision=known.revision)
         pins[name] = replace(pin, manager=_manager(inventory, distribution))
     return pins
 

@@ -37,7 +37,7 @@ def with_builds(
             component = component_built(package, recorded, torch)
             faults = (errors_in(judge_component(component, h, torch)) for h in request.hosts)
             if package.version == pins[name].version and not (adapt and any(faults)):
-                yield locked._replace(package=replace(package, build=recorded)), []
+                yield locked.changed(build=recorded), []
                 continue
         if not (torch and (package.is_source or facts_of(name).compiles_at_run_time)):
             continue
@@ -54,17 +54,15 @@ def with_builds(
             lock = with_recipes(locker, alone, [replace(package, build=recorded)])
         except RefusalError as refusal:
             summary = f"the plan has no build recipe for {name}: {refusal.message}"
-            yield (
-                locked,
-                [Finding("no-recipe", "toolchain", "warning", summary, refusal.hint, subject=name)],
-            )
+            note = Finding("no-recipe", "toolchain", "warning", summary, refusal.hint, subject=name)
+            yield locked, [note]
             continue
         notes = list(lock.findings)
         if lock.packages[0].build and not recorded and name in pins and pins[name].is_checkout:
             summary = f"{name} was compiled by hand, so the variables of that build are not known. "
             summary += "The plan has the recipe that envfix would use"
             notes.append(Finding("built-by-hand", "toolchain", "note", summary, subject=name))
-        yield locked._replace(package=lock.packages[0]), notes
+        yield LockEntry(lock.packages[0], locked.row), notes
 
 
 def _built_for(audit: Audit, name: str, hosts: tuple[Host, ...]) -> tuple[Host, ...]:

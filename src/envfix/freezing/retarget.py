@@ -62,8 +62,7 @@ class Retargeter:
             if not pin.is_checkout
             and (name in locked or name in {*companions(), *source_packages()})
         ]
-
-        self._frameworks = [n for n in gpu_frameworks() if n in locked and not self._is_direct(n)]
+        self._frameworks = [n for n in gpu_frameworks() if n in locked and not pins[n].is_direct]
 
     def keep_torch(self, unfit: Collection[str]) -> Retargeted | None:
         """Move these packages alone. None if the indexes have nothing that fits better."""
@@ -98,8 +97,9 @@ class Retargeter:
         if not failure:
             raise explain_refusal(request)
         raise RefusalError(
-            f"no torch that fits the hosts goes with the installed packages:\n{failure.message}",
-            "freeze without host flags to keep the environment as it is",
+            "no build of torch both fits the target machine and goes with the installed packages:\n"
+            + failure.message,
+            "run `envfix freeze` without host flags to save the environment as it is",
         )
 
     def _request(self, names: Collection[str]) -> Request:
@@ -124,8 +124,7 @@ class Retargeter:
         return replace(request, constraints=replace(constraints, variants=frozenset()))
 
     def _candidates(self, request: Request, own: TorchBuild, may_stay: bool) -> list[TorchBuild]:
-        host = request.hosts[0]
-        on_gpu = any(host.gpus for host in request.hosts)
+        host, on_gpu = request.hosts[0], any(each.gpus for each in request.hosts)
         rows = [b for b in builds(host.os, host.arch) if on_gpu or bool(b.cuda) == bool(own.cuda)]
         found = survey(request, [b for b in rows if may_stay or b.key != own.key])
         return sorted(
@@ -143,7 +142,7 @@ class Retargeter:
         request = self._request(names)
         same_torch = not (build and self._own) or build.name == self._own.name
         # Packages from git, folders and URLs stay, and no index may be asked for their names.
-        fixed = {n for n in self._pins if n not in self._locked or self._is_direct(n)}
+        fixed = {n for n, pin in self._pins.items() if n not in self._locked or pin.is_direct}
         fixed -= {"torch", *names, *self._neighbours.torch_libraries}
         request = replace(
             request, constraints=replace(request.constraints, left_out=tuple(sorted(fixed)))
@@ -160,7 +159,9 @@ class Retargeter:
             asked = replace(locker, request=replace(request, constraints=constraints))
             if found := asked.lock(build, names) if build else asked.lock_without_torch():
                 return found
-            raise NoSolutionError("  they would bring torch")
+            raise NoSolutionError(
+                "  these packages require torch, which the environment does not have"
+            )
 
         lock = FrameworkSolver(request, lock_with, compiler, self._progress).run()
         if errors := errors_in(request.judge_locked(lock.stack)):
@@ -177,13 +178,7 @@ class Retargeter:
         gone = self._neighbours.unneeded(spare, new)
         gone |= {twin for name in new for twin in same_files(name, after)}
         after = {name: locked for name, locked in after.items() if name not in gone}
-        unmet = tuple(self._unmet(lock, new))
-        return Retargeted(lock, after, unmet)
-
-    def _is_direct(self, name: str) -> bool:
-        return (
-            bool(self._pins[name].url or self._pins[name].folder) and not self._pins[name].manager
-        )
+        return Retargeted(lock, after, tuple(self._unmet(lock, new)))
 
     def _unmet(self, lock: Lock, new: Collection[str]) -> Iterator[tuple[str, str, str]]:
         resolved = {package.name for package in lock.packages}

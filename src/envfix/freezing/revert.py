@@ -1,7 +1,7 @@
 """The commands that turn the second side of a comparison into the first."""
 
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from envfix.catalog.packages import torch_family
@@ -28,9 +28,9 @@ def revert_commands(
     layout = new.inventory.layout if new.inventory else None
     if not layout or other_python:
         fresh = ["--env", f".venv-{old.python}"] if layout else []
-        return _from_plan(old, fresh) or [
-            shlex.join([*_pip(None), "install", "--no-deps", "-r", str(old.path)])
-        ]
+        if old.kind == "freeze":
+            return [shlex.join(["pip", "install", "--no-deps", "-r", str(old.path)])]
+        return _from_plan(old, fresh) or list(_installs(old.pins.values(), ["pip"], torch_index))
     commands = []
     if any(change.new for change in settings):
         commands.append(envfix_command("fix", "--undo", "--env", new.path))
@@ -46,7 +46,8 @@ def revert_commands(
         if name not in old.pins
         or (install and old.pins[name].version in (None, new.pins[name].version))
     ]
-    pip = _pip(new)
+    python = str(layout.interpreter)
+    pip = [python, "-m", "pip"] if "pip" in new.pins else ["uv", "pip", "--python", python]
     if gone:
         commands.append(_command(pip, "uninstall", *["-y"] * (pip[0] != "uv"), *gone))
     # Removing one of NVIDIA's wheels takes along the files that it shares with its twin.
@@ -63,20 +64,13 @@ def _from_plan(old: Snapshot, where: Sequence[object]) -> list[str]:
     return [envfix_command("install", old.path, *where)] if installable else []
 
 
-def _pip(snapshot: Snapshot | None) -> list[str]:
-    if not (snapshot and snapshot.inventory):
-        return ["pip"]
-    python = str(snapshot.inventory.layout.interpreter)
-    return [python, "-m", "pip"] if "pip" in snapshot.pins else ["uv", "pip", "--python", python]
-
-
 def _command(pip: Sequence[str], verb: str, *arguments: str) -> str:
     """uv takes `--python` only after the verb."""
     split = 2 if pip[0] == "uv" else len(pip)
     return shlex.join(map(redact, [*pip[:split], verb, *pip[split:], *arguments]))
 
 
-def _installs(pins: Sequence[FrozenPin], pip: Sequence[str], torch_index: str) -> Iterator[str]:
+def _installs(pins: Iterable[FrozenPin], pip: Sequence[str], torch_index: str) -> Iterator[str]:
     by_channel: dict[str | None, list[str]] = {}
     for pin in pins:
         from_index = pin.name in torch_family() and not (pin.url or pin.folder)
@@ -88,8 +82,6 @@ def _installs(pins: Sequence[FrozenPin], pip: Sequence[str], torch_index: str) -
 
 
 def _arguments(pin: FrozenPin) -> list[str]:
-    if pin.folder and not pin.manager:
-        return [*["-e"] * pin.editable, str(pin.folder)]
-    if pin.url and not pin.manager:
-        return [pin.url]
-    return [f"{pin.name}=={pin.version}"]
+    if not pin.is_direct:
+        return [f"{pin.name}=={pin.version}"]
+    return [*["-e"] * pin.editable, str(pin.folder)] if pin.folder else [str(pin.url)]

@@ -2,11 +2,9 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
-
-from packaging.version import InvalidVersion, Version
 
 from envfix.catalog.builds import builds, with_pins
 from envfix.environment.audit import audit
@@ -23,6 +21,7 @@ from envfix.model.host import Host
 from envfix.model.plan import PLAN_FORMAT, Plan
 from envfix.model.settings import VenvSettings
 from envfix.model.stack import Stack
+from envfix.model.versions import parse_version
 from envfix.project import markers
 from envfix.recipes.folder import PLAN_FILE
 from envfix.system.text import load_record, read_text
@@ -43,7 +42,7 @@ class Snapshot:
     inventory: Inventory | None = None
     unlisted: frozenset[str] = frozenset()
     """The packages that it may hold without naming them."""
-    seeds: frozenset[str] = field(default=frozenset({"pip"}))
+    seeds: frozenset[str] = frozenset({"pip"})
     """The packages that it holds only because every new venv does."""
 
     def judged(self, hosts: Sequence[Host]) -> tuple[Stack, list[Finding]]:
@@ -69,7 +68,7 @@ def read_snapshot(path: Path, here: Host, hashes: bool) -> Snapshot:
         inventory = Inventory(read_layout(path, own_variables()))
         layout, manual = inventory.layout, ManualChanges(inventory)
         pins = manual.with_edits(installed_pins(inventory), small=False, every=hashes)
-        settings, seeds = manual.settings()[0], frozenset(seeds_of(inventory))
+        settings, seeds = manual.settings(), frozenset(seeds_of(inventory))
         return Snapshot(
             "environment", path, pins, layout.python, settings, inventory=inventory, seeds=seeds
         )
@@ -94,12 +93,8 @@ def named_like(snapshot: Snapshot, other: Snapshot) -> Snapshot:
 
 
 def _stack_of(pins: Mapping[str, FrozenPin], host: Host) -> Stack:
-    versions = {}
-    for name, pin in pins.items():
-        try:
-            versions[name] = str(Version(pin.version or ""))
-        except InvalidVersion:
-            continue
+    parsed = {name: parse_version(pin.version or "") for name, pin in pins.items()}
+    versions = {name: str(version) for name, version in parsed.items() if version}
     rows = [b for b in builds(host.os, host.arch) if b.wheel_version == versions.get("torch")]
     torch = min(rows, key=lambda build: build.source != "pypi", default=None)
     return with_pins(Stack(os=host.os, arch=host.arch, torch=torch, pins={}), versions)
