@@ -263,6 +263,30 @@ def test_the_version_that_peft_wants_to_be_above_is_itself_enough():
     assert offline(error, torchao="0.1.0")[1] == ["torchao>=0.4.0"]
 
 
+@pytest.mark.parametrize(
+    ("message", "pins"),
+    [
+        ("This package is incompatible with numpy>=2.0", None),
+        ("kit is not compatible with `numpy>=2`. Please install `numpy<2`", ["numpy<2"]),
+        ("kit does not support numpy>=2, please run pip install 'numpy<2'", ["numpy<2"]),
+        ("kit doesn't work with torch>=2.6, you need an older one", None),
+        ("You have peft<0.5 installed, but this needs peft>=0.5", ["peft>=0.5"]),
+        ("Detected torch<2.0, please upgrade torch", None),
+        ("numpy>=2 is not supported. Please install an older version", None),
+        ("transformers<4.40 is too old, please upgrade", None),
+        ("For torch>=2.0 you need to install triton>=2.1", ["triton>=2.1"]),
+        ("When using transformers>=4.45 you must pass `cache`", None),
+        ("Make sure you have peft>=0.5 installed", ["peft>=0.5"]),
+        ("Please upgrade: kit is only compatible with peft>=0.5", ["peft>=0.5"]),
+        ("peft>=0.5 is required, but it was not found", ["peft>=0.5"]),
+        ("Your version is not supported: peft>=0.5 is required", ["peft>=0.5"]),
+        ("Required package not found: peft>=0.5", ["peft>=0.5"]),
+    ],
+)
+def test_a_range_that_a_message_rules_out_is_never_its_pin(message, pins):
+    assert offline(traceback(f"RuntimeError: {message}"))[1] == pins
+
+
 def test_a_model_type_gives_the_release_that_added_it():
     error = "ValueError: It has model type `{}` but Transformers does not recognize this."
     assert offline(error.format("qwen3"))[1] == ["transformers>=4.51.3"]

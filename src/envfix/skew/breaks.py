@@ -13,6 +13,17 @@ from envfix.system.toml import parse_toml
 
 _REQUIREMENT = re.compile(rf"(?<![\w.-])([A-Za-z][\w.-]{{0,60}})(?:\[\w+\])?`? ?({RANGE})")
 _DEMAND = re.compile(r"requir|install|need|upgrade|must|incompatible", re.IGNORECASE)
+# The words around a range that is ruled out, was found, or is only a condition.
+_REFUSED = r"incompatible|unsupported|(?:not|n'?t|no longer) (?:compatible|support\w*|work)"
+_NOT_WANTED_BEFORE = re.compile(
+    rf"(?:(?:{_REFUSED})(?: (?:with|for|in|on|by))?"
+    r"|(?<!not )(?:detected|found)|(?:when|if you are) using|if you (?:use|have)"
+    r"|(?:^|[.:,] |but )(?:for|with|you have|you are using)) \W?$",
+    re.IGNORECASE,
+)
+_NOT_WANTED_AFTER = re.compile(
+    rf"\W? (?:(?:is|are|was) )?(?:{_REFUSED}|too (?:old|new)|has a bug|detected|found)"
+)
 _FAILED_IMPORT = re.compile(r"No module named |cannot import name ")
 
 
@@ -47,10 +58,16 @@ def breaks_in(raised: Raised) -> Iterator[Break]:
         for found in _REQUIREMENT.finditer(message):
             # The default index has no local versions, so a pin must do without them.
             text = specifier_of(re.sub(r"\+[\w.]+", "", found[2]))
-            before = message[max(0, found.start() - 20) : found.start()]
-            # `x==1.0` mostly tells what was found, and only after these words what is wanted.
-            if text and (text[:2] != "==" or re.search(r"(install|requires) \W?$", before)):
+            if text and _is_wanted(text, message[: found.start()], message[found.end() :]):
                 yield Break(found[1], text)
+
+
+def _is_wanted(specifier: str, before: str, after: str) -> bool:
+    before = before[-60:]
+    if _NOT_WANTED_BEFORE.search(before) or _NOT_WANTED_AFTER.match(after):
+        return False
+    # `x==1.0` mostly tells what was found, and only after these words what is wanted.
+    return not specifier.startswith("==") or bool(re.search(r"(install|requires) \W?$", before))
 
 
 @cache
