@@ -280,6 +280,9 @@ def test_the_version_that_peft_wants_to_be_above_is_itself_enough():
         ("Please upgrade: kit is only compatible with peft>=0.5", ["peft>=0.5"]),
         ("peft>=0.5 is required, but it was not found", ["peft>=0.5"]),
         ("Your version is not supported: peft>=0.5 is required", ["peft>=0.5"]),
+        ("kit requires peft>=0.5, found 0.4", ["peft>=0.5"]),
+        ("kit requires peft>=0.5 found 0.4", ["peft>=0.5"]),
+        ("peft<0.5 detected. Please upgrade", None),
         ("Required package not found: peft>=0.5", ["peft>=0.5"]),
     ],
 )

@@ -22,7 +22,8 @@ _NOT_WANTED_BEFORE = re.compile(
     re.IGNORECASE,
 )
 _NOT_WANTED_AFTER = re.compile(
-    rf"\W? (?:(?:is|are|was) )?(?:{_REFUSED}|too (?:old|new)|has a bug|detected|found)"
+    rf"[`'\"]? (?:(?:is|are|was) )?(?:{_REFUSED}|too (?:old|new)|has a bug"
+    r"|(?:detected|found)(?:[.,;!]|$))"
 )
 _FAILED_IMPORT = re.compile(r"No module named |cannot import name ")
 
