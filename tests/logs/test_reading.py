@@ -33,6 +33,7 @@ SAVED = {
     "gzip of utf-16": gzip.compress(CRASH.encode("utf-16")),
     "unfinished gzip": gzip.compress(CRASH.encode())[:-12],
     "bzip2": bz2.compress(CRASH.encode()),
+    "bzip2 -1": bz2.compress(CRASH.encode(), 1),
     "xz": lzma.compress(CRASH.encode()),
     "hole of zeros": bytes(5000) + CRASH.encode(),
     "appended utf-16": b"the job has started on this machine" * 4 + CRASH.encode("utf-16-le"),
@@ -159,7 +160,7 @@ def test_a_number_that_decides_is_not_lost_among_its_like():
 
 
 def test_every_sample_survives_in_the_middle_of_a_large_log(monkeypatch):
-    monkeypatch.setattr("envfix.logs.sift._ENDS_BYTES", 0)
+    monkeypatch.setattr("envfix.logs.excerpts._ENDS_BYTES", 0)
     filler = "waiting for the next batch of data\n" * 200
     for rule in rules():
         diagnosis = diagnose_text(f"{filler}{rule.sample}\n{filler}")

@@ -64,6 +64,31 @@ def test_a_resolvers_failure_gives_the_range(text):
     assert fix.startswith("change `numpy==2.1.0` to `numpy<2,>=1.22`")
 
 
+@pytest.mark.parametrize(
+    ("written", "specifier"),
+    [
+        ("==1.26.*", "==1.26.*"),
+        ("==1.26.x", "==1.26.*"),
+        (">=1.22,!=1.24.*,<2", ">=1.22,!=1.24.*,<2"),
+        (">=1.26.0.dev0,<2", ">=1.26.0.dev0,<2"),
+        (">=1.22.*,<2", ">=1.22,<2"),
+        (">=1.22+mkl,<2", ">=1.22,<2"),
+        (" >= v1.22 and < 2.", ">=1.22,<2"),
+    ],
+)
+def test_a_range_is_read_whole_from_a_message_and_from_a_resolver(written, specifier):
+    raised = diagnose_text(traceback(f"ImportError: this requires numpy{written}"))
+    assert raised.command == f"python -m pip install 'numpy{specifier}'"
+    report = f"The user requested numpy==2.1.0\nviewer 1.4 depends on numpy{written}\n"
+    fix = diagnose_text(f"{report}ERROR: ResolutionImpossible").cause.fix
+    assert fix.startswith(f"change `numpy==2.1.0` to `numpy{specifier}`")
+
+
+def test_a_version_that_a_reporter_left_vague_is_not_held_against_a_range():
+    text = "numpy version: 1.26.x\n" + traceback("ImportError: this requires numpy>=1.20")
+    assert "1.26.x" not in diagnose_text(text).cause.summary
+
+
 def test_two_packages_that_disagree_are_both_named():
     cause = diagnose_text(
         "viewer 1.4 depends on numpy<2\nplots 3.0 depends on numpy>=2\nERROR: ResolutionImpossible"
@@ -213,3 +238,19 @@ def test_the_packages_are_cleared_only_with_evidence(error, confidence, cleared)
 )
 def test_a_known_break_points_the_right_way(error, requirements):
     assert diagnose_text(error).requirements == requirements
+
+
+@pytest.mark.parametrize(
+    ("error", "category", "said"),
+    [
+        ("ModuleNotFoundError: No module named '_sqlite3'", "library-missing", "libsqlite3-dev"),
+        ("ModuleNotFoundError: No module named '_tkinter'", "library-missing", "python3-tk"),
+        ("ModuleNotFoundError: No module named 'resource'", "feature-unsupported", "WSL2"),
+        ("ModuleNotFoundError: No module named 'winreg'", "feature-unsupported", "on Windows"),
+        ("AttributeError: module 'os' has no attribute 'fork'", "feature-unsupported", "WSL2"),
+        ("ModuleNotFoundError: No module named 'telnetlib'", "version-skew", "3.12 or older"),
+    ],
+)
+def test_pythons_version_is_blamed_only_where_another_would_help(error, category, said):
+    cause = diagnose_text(traceback(error, file=f"{SITE}/peft/a.py")).cause
+    assert (cause.category, said in cause.fix) == (category, True)

@@ -119,6 +119,11 @@ def test_an_unknown_import_name_is_never_taken_for_a_distribution():
     "error",
     [
         "ImportError: cannot import name 'load' from 'datasets' (/srv/job/datasets/__init__.py)",
+        "ImportError: cannot import name 'Queue' from 'queue' (/srv/job/queue.py)",
+        "AttributeError: partially initialized module 'random' has no attribute 'randint'",
+        "AttributeError: module 'numpy' has no attribute 'array' (consider renaming 'numpy.py')",
+        "ModuleNotFoundError: No module named 'datasets.coco'; 'datasets' is not a package",
+        "ModuleNotFoundError: No module named 'code.utils'; 'code' is not a package",
         "AttributeError: 'NoneType' object has no attribute 'shape'",
         "TypeError: my_step() got an unexpected keyword argument 'lr'",
         "ValueError: the batch must have size>=2",
@@ -130,6 +135,14 @@ def test_an_unknown_import_name_is_never_taken_for_a_distribution():
 )
 def test_the_projects_own_mistakes_are_no_clash(error):
     assert offline(traceback(error))[0] is None
+
+
+@pytest.mark.parametrize(
+    "folder", ["/usr/lib/python3.10/", "/opt/py/lib/python3.13t/", "C:\\Python310\\lib\\"]
+)
+def test_pythons_own_file_that_lacks_a_name_is_a_clash(folder):
+    error = f"ImportError: cannot import name 'Self' from 'typing' ({folder}typing.py)"
+    assert offline(traceback(error))[0].provider == "python"
 
 
 def test_a_lazy_import_is_read_through_to_its_cause():
@@ -248,6 +261,33 @@ def test_the_version_that_peft_wants_to_be_above_is_itself_enough():
         "but only versions above 0.4.0 are supported"
     )
     assert offline(error, torchao="0.1.0")[1] == ["torchao>=0.4.0"]
+
+
+@pytest.mark.parametrize(
+    ("message", "pins"),
+    [
+        ("This package is incompatible with numpy>=2.0", None),
+        ("kit is not compatible with `numpy>=2`. Please install `numpy<2`", ["numpy<2"]),
+        ("kit does not support numpy>=2, please run pip install 'numpy<2'", ["numpy<2"]),
+        ("kit doesn't work with torch>=2.6, you need an older one", None),
+        ("You have peft<0.5 installed, but this needs peft>=0.5", ["peft>=0.5"]),
+        ("Detected torch<2.0, please upgrade torch", None),
+        ("numpy>=2 is not supported. Please install an older version", None),
+        ("transformers<4.40 is too old, please upgrade", None),
+        ("For torch>=2.0 you need to install triton>=2.1", ["triton>=2.1"]),
+        ("When using transformers>=4.45 you must pass `cache`", None),
+        ("Make sure you have peft>=0.5 installed", ["peft>=0.5"]),
+        ("Please upgrade: kit is only compatible with peft>=0.5", ["peft>=0.5"]),
+        ("peft>=0.5 is required, but it was not found", ["peft>=0.5"]),
+        ("Your version is not supported: peft>=0.5 is required", ["peft>=0.5"]),
+        ("kit requires peft>=0.5, found 0.4", ["peft>=0.5"]),
+        ("kit requires peft>=0.5 found 0.4", ["peft>=0.5"]),
+        ("peft<0.5 detected. Please upgrade", None),
+        ("Required package not found: peft>=0.5", ["peft>=0.5"]),
+    ],
+)
+def test_a_range_that_a_message_rules_out_is_never_its_pin(message, pins):
+    assert offline(traceback(f"RuntimeError: {message}"))[1] == pins
 
 
 def test_a_model_type_gives_the_release_that_added_it():

@@ -15,8 +15,9 @@ from packaging.utils import canonicalize_name
 from envfix.binary.elf import read_elf
 from envfix.binary.fatbin import read_kernels
 from envfix.binary.source import InvalidBinaryError
+from envfix.model.component import format_targets
 from envfix.project import markers
-from envfix.refresh.listing import Listed
+from envfix.refresh.listing import PlatformRelease
 
 MAX_LIBRARY_BYTES = 8 * 2**30
 MAX_TEXT_BYTES = 16 * 2**20
@@ -40,7 +41,7 @@ def text_of(archive: ZipFile, pattern: str) -> bytes:
     return archive.read(_within(found[0], MAX_TEXT_BYTES)) if found else b""
 
 
-def requirements(archive: ZipFile, wheel: Listed) -> dict[str, SpecifierSet]:
+def requirements(archive: ZipFile, wheel: PlatformRelease) -> dict[str, SpecifierSet]:
     """What the wheel requires on its platform, by package."""
     metadata = BytesHeaderParser().parsebytes(text_of(archive, r"^[^/]+\.dist-info/METADATA"))
     if not metadata:
@@ -66,7 +67,7 @@ def kernels(archive: ZipFile, pattern: str) -> str:
     """The targets of the largest library that matches, as a row lists them."""
     for library in members(archive, pattern)[:1]:
         if targets := _read(archive, library, read_kernels).targets:
-            return " ".join(map(str, targets))
+            return format_targets(targets)
     raise UnmeasurableError("no GPU code was found where the catalog looks for it")
 
 

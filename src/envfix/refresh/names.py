@@ -33,7 +33,7 @@ def measure_names(folder: Path, reader: ReleaseReader) -> Iterator[str]:
             continue
         for release in [r for r in reader.every(row["package"]) if r.wheels][-1:]:
             with reader.contents(release) as contents:
-                row |= import_row(contents, str(release.version), row.get("modules", "").split())
+                row |= _import_row(contents, str(release.version), row.get("modules", "").split())
             write_atomically(folder / "imports.json", table_text(imports))
             yield row["package"]
     for package, table in tables.items():
@@ -45,7 +45,7 @@ def measure_names(folder: Path, reader: ReleaseReader) -> Iterator[str]:
             yield package
 
 
-def import_row(contents: WheelContents, version: str, expected: list[str]) -> Row:
+def _import_row(contents: WheelContents, version: str, expected: list[str]) -> Row:
     """Only the expected modules count, as wheels ship folders such as `tests` by accident."""
     found = [module for module in expected if module in contents.modules]
     return {"modules": " ".join(found), "basis": "measured", "version": version}
@@ -63,7 +63,7 @@ def _new_rows(package: str, table: Row, reader: ReleaseReader) -> list[Row]:
     before = None
     for release in releases:
         with reader.contents(release) as contents:
-            now = _Snapshot(contents, table)
+            now = _ReleaseNames(contents, table)
         row = {"version": str(release.version)}
         if before is not None:
             changes = {"added": now.beyond(before, new=True), "removed": before.beyond(now)}
@@ -74,7 +74,7 @@ def _new_rows(package: str, table: Row, reader: ReleaseReader) -> list[Row]:
     return rows
 
 
-class _Snapshot:
+class _ReleaseNames:
     """One release's modules, their names, and the members of what `members` lists."""
 
     def __init__(self, contents: WheelContents, table: Row) -> None:
@@ -98,12 +98,11 @@ class _Snapshot:
             self.names[module] = contents.names(module)
             own = self.names[module] - (borrowed - set(outline.exported or ()))
             self.offered[module] = {name for name in own if name[:2] != "__"}
-            for definition in (
-                contents.definitions(module) if self._among(module, "members") else ()
-            ):
-                self.defined.setdefault(definition.name, []).append((module, definition))
+            if self._among(module, "members"):
+                for definition in contents.definitions(module):
+                    self.defined.setdefault(definition.name, []).append((module, definition))
 
-    def beyond(self, other: "_Snapshot", new: bool = False) -> dict[str, str]:
+    def beyond(self, other: "_ReleaseNames", new: bool = False) -> dict[str, str]:
         """What `other` lacks, without the parts of a module or class that is itself listed.
 
         Old code asks for far more of what was removed than new code does of what is `new`. So

@@ -20,9 +20,10 @@ from envfix.index.http import AbsentError, Client
 from envfix.index.remote import open_wheel
 from envfix.index.settings import Indexes
 from envfix.index.uv import IndexFailedError
+from envfix.model.torch_build import cuda_of
 from envfix.refresh import rows
 from envfix.refresh.contents import UnmeasurableError
-from envfix.refresh.listing import Listed, default_releases, pytorch_builds
+from envfix.refresh.listing import PlatformRelease, default_releases, pytorch_builds
 
 # Earlier builds link CUDA's libraries in, whose kernels would swamp the count.
 OLDEST_MEASURABLE = Version("1.13")
@@ -48,10 +49,10 @@ def measure(
     progress: Callable[[str], None] = lambda line: None,
 ) -> Measured:
     """`again` names torch releases to measure even if the tables know them. Raises OutsideError."""
-    return _Run(dict(tables), indexes, again, progress).run(pypi_only)
+    return _Update(dict(tables), indexes, again, progress).run(pypi_only)
 
 
-class _Run:
+class _Update:
     def __init__(
         self,
         tables: dict[str, Any],
@@ -62,7 +63,7 @@ class _Run:
         self._tables, self._indexes, self._again, self._progress = tables, indexes, again, progress
         self._client = Client(indexes)
         self._result = Measured()
-        self._pages: dict[str, list[Listed]] = {}
+        self._pages: dict[str, list[PlatformRelease]] = {}
         self._libraries_seen: set[tuple[str, str, str]] = set()
 
     def run(self, pypi_only: bool) -> Measured:
@@ -86,7 +87,7 @@ class _Run:
         self._result.received = self._client.received
         return self._result
 
-    def _on_pytorchs_index(self) -> list[Listed]:
+    def _on_pytorchs_index(self) -> list[PlatformRelease]:
         """Its builds of the newest release that the tables have from there, and of later ones."""
         own = [row for row in self._builds() if row["from"] == "pytorch"]
         newest = max(Version(row["torch"]) for row in own)
@@ -96,7 +97,7 @@ class _Run:
 
         # A mirror may have no common page, so also try the variants near those of these releases.
         known = {row["variant"] for row in own if wanted(Version(row["torch"]))}
-        oldest = min((rows.cuda_of(v) for v in known - {"cpu"}), default=max(toolkits()))
+        oldest = min(filter(None, map(cuda_of, known)), default=max(toolkits()))
         likely = {f"cu{c.major}{c.minor}" for c in toolkits() if c.major >= oldest.major - 1}
         try:
             found = pytorch_builds(self._client, self._indexes.torch, known | likely)
@@ -115,7 +116,7 @@ class _Run:
         for os, arch in PLATFORMS:
             yield from self._tables[f"builds-{os}-{arch}"]["builds"]
 
-    def _row_of(self, build: Listed) -> Row | None:
+    def _row_of(self, build: PlatformRelease) -> Row | None:
         same = (
             row
             for row in self._tables[_table_of(build)]["builds"]
@@ -124,7 +125,7 @@ class _Run:
         )
         return next(same, None)
 
-    def _build(self, build: Listed) -> None:
+    def _build(self, build: PlatformRelease) -> None:
         own = self._tables[_table_of(build)]["builds"]
 
         def distance(row: Row) -> tuple[bool, bool, bool]:
@@ -137,14 +138,14 @@ class _Run:
             rows.build_row, build=build, relatives=relatives, before=self._row_of(build)
         )
         row = self._measure(_table_of(build), build, reader)
-        if not row or "pins" not in row:
+        if not (row and "pins" in row and (cuda := cuda_of(row["variant"]))):
             return
         for name in rows.LIBRARY_FILES:
-            package = library_package(name, rows.cuda_of(row["variant"]))
+            package = library_package(name, cuda)
             if package in row["pins"]:
                 self._library(name, package, row["pins"][package], build)
 
-    def _library(self, name: str, package: str, version: str, build: Listed) -> None:
+    def _library(self, name: str, package: str, version: str, build: PlatformRelease) -> None:
         key = (package, version, build.arch)
         known = self._tables["libraries"]["wheels"]
         listed = any((row["package"], row["version"], row["arch"]) == key for row in known)
@@ -166,17 +167,16 @@ class _Run:
 
     def _framework(self, framework: Framework) -> None:
         """Its releases since the last known one. A lock reads an earlier one when it meets it."""
-        rows = self._tables["frameworks"]["releases"]
-        newest = max(
-            (Version(r["version"]) for r in rows if r["package"] == framework.name), default=None
-        )
+        known = self._tables["frameworks"]["releases"]
+        own = (Version(row["version"]) for row in known if row["package"] == framework.name)
+        newest = max(own, default=None)
         listed = [r for r in self._listed(framework.name) if (r.os, r.arch) == PLATFORMS[0]]
         for release in [r for r in listed if r.version > newest] if newest else listed[-1:]:
             version = str(release.version)
             reader = partial(row_of_wheel, framework=framework, version=version, arch=release.arch)
             self._measure("frameworks", release, reader)
 
-    def _listed(self, project: str) -> list[Listed]:
+    def _listed(self, project: str) -> list[PlatformRelease]:
         """On the default index. A mirror need not have every project."""
         if project not in self._pages:
             try:
@@ -188,7 +188,9 @@ class _Run:
             self._pages[project] = found
         return self._pages[project]
 
-    def _measure(self, table: str, listed: Listed, reader: Callable[[ZipFile], Row]) -> Row | None:
+    def _measure(
+        self, table: str, listed: PlatformRelease, reader: Callable[[ZipFile], Row]
+    ) -> Row | None:
         wheel, kind = listed.sample, LISTS[table]
         self._progress(f"Measuring {wheel.name}")
         try:
@@ -206,5 +208,5 @@ class _Run:
         return row
 
 
-def _table_of(build: Listed) -> str:
+def _table_of(build: PlatformRelease) -> str:
     return f"builds-{build.os}-{build.arch}"
