@@ -226,6 +226,7 @@ def test_pins_are_edited_in_the_included_file_that_holds_them():
     ("tail", "expected"),
     [
         ("[tool.uv]\nsources.a = { path = 'a' }\n", 'sources.torch = { index = "pytorch-cu118" }'),
+        ("[tool]\nuv = { package = false }\n", 'torch = { index = "pytorch-cu118" }'),
         ("[tool.uv]\nsources = { a = { path = 'a' } }\n", """'a' }, torch = { index = "pytorch"""),
         (
             f"[tool.uv]\nindex = [{{ name = 'x', url = '{INDEX}/cu118', explicit = true }}]\n",

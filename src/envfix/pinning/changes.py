@@ -11,10 +11,10 @@ from envfix.model.versions import release_of
 from envfix.pinning.related_pins import advisory_pins, companion_pins, conda_moves, library_pins
 from envfix.pinning.routing import Routing
 from envfix.pinning.scope import poetry_python_limits
-from envfix.pinning.view import specifier_of
 from envfix.project.change import COMMENT_MARK, Pin, ProjectEdit
 from envfix.project.conda import conda_names
 from envfix.project.entries import Entry, listing
+from envfix.project.specifiers import specifier_of
 
 
 def change_for(target: Routing) -> ProjectEdit | None:
@@ -73,7 +73,7 @@ def loose_ends(target: Routing) -> Iterator[Finding]:
             )
             fix = f"if you install it, run `envfix pin --extra {entry.section}`"
             yield Finding("other-section", "abi-mismatch", "warning", summary, fix)
-    if target.index and target.has_explicit_indexes:
+    if target.index and found.is_pyproject:
         tool = "uv" if found.format == "uv" else "Poetry"
         summary = (
             f"install with {tool}: pip does not read the index that `{project.path}` now names"

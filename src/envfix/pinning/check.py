@@ -18,8 +18,9 @@ from envfix.model.torch_build import TorchBuild
 from envfix.pinning.load import load
 from envfix.pinning.loosen import loosen
 from envfix.pinning.options import PinOptions
-from envfix.pinning.view import FOREIGN, ProjectForPlatform, specifier_of
+from envfix.pinning.view import FOREIGN, ProjectForPlatform
 from envfix.project.entries import listing
+from envfix.project.specifiers import lower_bounds
 from envfix.project.torch_index import torch_url
 from envfix.solver.choose import Request, survey
 from envfix.solver.moves import PinMove
@@ -72,12 +73,7 @@ def beyond_catalog(project: ProjectForPlatform) -> str | None:
         return error.message
     releases = {build.version for platform in PLATFORMS for build in builds(*platform)}
     if not any(constraints.allows("torch", str(release)) for release in releases):
-        floors = [
-            Version(clause.version.removesuffix(".*"))
-            for entry in project.named("torch")
-            for clause in specifier_of(entry)
-            if clause.operator in ("==", ">=", ">", "~=")
-        ]
+        floors = [floor for entry in project.named("torch") for floor in lower_bounds(entry)]
         if any(floor >= max(releases) or floor.is_prerelease for floor in floors):
             return f"the catalog knows no `torch{constraints.specifiers['torch']}`"
     return None
@@ -98,7 +94,7 @@ def plain_build(project: ProjectForPlatform) -> TorchBuild | None:
     )
     locked = project.locked_torch
     return max(
-        reached, key=lambda s: (s.wheel_version in locked, Version(s.wheel_version)), default=None
+        reached, key=lambda b: (b.wheel_version in locked, Version(b.wheel_version)), default=None
     )
 
 
@@ -188,10 +184,10 @@ def _looseness(project: ProjectForPlatform, plain: TorchBuild | None) -> Iterato
     for entry in (entry for name in project.family for entry in project.unusable_wheels(name)):
         summary = f"{entry.origin}: this wheel is for another Python or platform"
         yield replace(loose(summary), category="toolchain", severity="error")
-    astray = [n for n in project.family if project.exact(n) and not project.comes_from(n, plain)]
-    if astray:
+    unsure = [n for n in project.family if project.exact(n) and not project.comes_from(n, plain)]
+    if unsure:
         yield loose(
-            f"an install may take {', '.join(astray)} from an index that does not have the builds "
+            f"an install may take {', '.join(unsure)} from an index that does not have the builds "
             f"for torch {plain.name}"
         )
     for name, version in held_back(request, plain, plain.pins).items():

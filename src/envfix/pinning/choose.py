@@ -68,16 +68,13 @@ class Chooser:
         project, found = self.project, survey(request)
         if self.options.upgrade:
             return
-        written, plain, locked = (
-            project.request.constraints,
-            plain_build(project),
-            project.locked_torch,
-        )
+        written, locked = project.request.constraints, project.locked_torch
+        plain = plain_build(project)
         fitting = (*found.sound, *found.last_resorts)
         if plain and plain in fitting and (project.exact("torch") or plain.wheel_version in locked):
-            yield only(request, plain)
+            yield limited_to(request, plain)
         pool = list(found.sound)
-        old = [s.version for s in found.ranked if written.allows("torch", str(s.version))]
+        old = [b.version for b in found.ranked if written.allows("torch", str(b.version))]
         if moved and old and pool:
             newer = [build.version for build in pool if build.version >= max(old)]
             series = (min(newer) if newer else pool[0].version).release[:2]
@@ -85,11 +82,11 @@ class Chooser:
             pool = [build for build in pool if build.version == nearest.version]
             request = replace(request, constraints=request.constraints.pinned_to(nearest))
         channels = written.variants or project.channels("torch") - {DEFAULT}
-        if same := next((s for s in pool if s.channel in channels), None):
+        if same := next((build for build in pool if build.channel in channels), None):
             same_cuda = replace(request.constraints, variants=frozenset([same.variant]))
             yield replace(request, constraints=same_cuda)
-        if same := next((s for s in pool if s.variant == project.found.variant), None):
-            yield only(request, same)
+        if same := next((build for build in pool if build.variant == project.found.variant), None):
+            yield limited_to(request, same)
         if moved:
             yield request
 
@@ -136,7 +133,7 @@ class Chooser:
         return _with(plan, Finding(UNCONFIRMED, "unknown", "warning", summary))
 
 
-def only(request: Request, build: TorchBuild) -> Request:
+def limited_to(request: Request, build: TorchBuild) -> Request:
     variants = frozenset([build.variant] if build.source == "pytorch" else [])
     constraints = replace(request.constraints.pinned_to(build), variants=variants)
     return replace(request, constraints=constraints, pypi_only=build.source == "pypi")

@@ -32,7 +32,7 @@ def load(
     path, sections = dependency_file(path), [canonicalize_name(s) for s in (*named, *sections)]
     found = with_neighbours(path, read_project(path, sections, texts))
     notes = []
-    preferred = python or python_version_file(path) or f"3.{sys.version_info.minor}"
+    preferred = python or python_version_file(path.parent) or f"3.{sys.version_info.minor}"
     project = ProjectForPlatform(path, found, hosts, python_for(found, preferred), sections)
     if not sections and (section := _torch_section(project)):
         project = replace(
@@ -65,7 +65,7 @@ def _torch_section(project: ProjectForPlatform) -> str | None:
     sources = [source for source in sources if markers.holds(source.marker, project.where)]
     on_gpu = any(host.gpus for host in project.hosts)
     prefix = "cu" if on_gpu else "cpu"
-    suited = [r.section for r in sources if project.channel_of(r.url).startswith(prefix)]
+    suited = [s.section for s in sources if project.channel_of(s.url).startswith(prefix)]
     sections = suited or [source.section for source in sources]
     if not sections and not any(entry.name in torch_family() for entry in project.required):
         applying = [e for e in found.optional if markers.holds(e.marker, project.where)]

@@ -10,11 +10,10 @@ from typing import NamedTuple
 from envfix.catalog.builds import builds
 from envfix.catalog.packages import companions, torch_family
 from envfix.pinning.options import PinOptions
-from envfix.pinning.view import ProjectForPlatform, specifier_of
+from envfix.pinning.view import ProjectForPlatform
 from envfix.project.entries import Entry, Requirements
-from envfix.project.markers import all_of, marked
-from envfix.project.pip_format import parse_entry
-from envfix.project.toml_entries import name_with_extras
+from envfix.project.pip_format import parse_entry, unversioned
+from envfix.project.specifiers import specifier_of
 from envfix.project.torch_index import torch_url
 from envfix.solver.choose import Request, survey
 from envfix.solver.constraints import read_constraints
@@ -29,7 +28,7 @@ class Loosened(NamedTuple):
 
 def loosen(project: ProjectForPlatform, found: Requirements, options: PinOptions) -> Loosened:
     """Local versions go first, then the pins around torch, then torch's own."""
-    owned, upgrade = torchs_own(project), options.upgrade or bool(options.torch)
+    owned, upgrade = pinned_by_torch(project), options.upgrade or bool(options.torch)
     asked = [parse_entry(f"torch=={options.torch}", "--torch")] if options.torch else []
 
     def without(names: Collection[str]) -> Loosened:
@@ -64,7 +63,7 @@ def loosen(project: ProjectForPlatform, found: Requirements, options: PinOptions
     raise explain_refusal(without(steps[-1]).request)
 
 
-def torchs_own(project: ProjectForPlatform) -> set[str]:
+def pinned_by_torch(project: ProjectForPlatform) -> set[str]:
     """The packages that some build of torch pins: its CUDA libraries, and Triton."""
     host = project.hosts[0]
     return {name for build in builds(host.os, host.arch) for name in build.pins}
@@ -80,5 +79,4 @@ def _without_pins(
         if entry.name not in names or foreign or not is_pin:
             yield entry
         elif entry.name not in owned:
-            line = marked(name_with_extras(entry), all_of([entry.marker]))
-            yield parse_entry(line, entry.origin)
+            yield unversioned(entry)

@@ -6,17 +6,17 @@ from envfix.catalog.builds import catalog_build
 from envfix.catalog.packages import companions, torch_family
 from envfix.model.versions import within
 from envfix.pinning.check import held_back, missing_moves
-from envfix.pinning.loosen import torchs_own
+from envfix.pinning.loosen import pinned_by_torch
 from envfix.pinning.target import PinTarget
-from envfix.pinning.view import exact_version, specifier_of
 from envfix.project.change import Pin
 from envfix.project.conda import conda_names
 from envfix.project.entries import CondaPackage, Entry
+from envfix.project.specifiers import exact_version, specifier_of
 
 
 def library_pins(target: PinTarget) -> tuple[list[Pin], list[Entry]]:
     """A frozen environment also pins what torch pins. Those lines follow the new build."""
-    owned = torchs_own(target.project)
+    owned = pinned_by_torch(target.project)
     # As torch pins them, whatever a lock has moved.
     own_pins = {**target.plan.stack.pins, **catalog_build(target.plan.torch).pins}
     constraints, pins, surplus = target.request.constraints, [], []

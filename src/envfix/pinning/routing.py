@@ -7,14 +7,16 @@ from urllib.parse import urlsplit
 
 from packaging.markers import Marker
 
+from envfix.catalog.builds import PLATFORMS
 from envfix.catalog.packages import torch_family
 from envfix.errors import InputError, RefusalError
 from envfix.model.versions import release_of
 from envfix.pinning.target import PinTarget
-from envfix.pinning.view import DEFAULT, ProjectForPlatform, exact_version
+from envfix.pinning.view import DEFAULT, ProjectForPlatform
 from envfix.project import markers
 from envfix.project.change import IndexPin
 from envfix.project.entries import Entry, IndexSource
+from envfix.project.specifiers import exact_version
 from envfix.project.torch_index import torch_url
 from envfix.system import secrets
 
@@ -40,17 +42,15 @@ class Routing(PinTarget):
                 "name a mirror whose URL has no secret, query or space in it",
             )
         login = self.project.found.logins.get(urlsplit(url).netloc)
-        return (
-            url.replace("://", f"://{login}@", 1)
-            if login and not self.has_explicit_indexes
-            else url
-        )
+        if login and not self.project.found.is_pyproject:
+            return url.replace("://", f"://{login}@", 1)
+        return url
 
     def specifier(self, name: str) -> str:
         version = self.versions[name]
-        if self.has_explicit_indexes:
+        if self.project.found.is_pyproject:
             # Where a conditional source does not apply, no index would have a local version.
-            conditional = any(r.marker or r.section for r in self.project.written_sources(name))
+            conditional = any(s.marker or s.section for s in self.project.written_sources(name))
             bare = conditional and self.project.found.format == "uv"
             return f"=={release_of(version)}" if bare else f"=={version}"
         if not self.index:
@@ -79,7 +79,7 @@ class Routing(PinTarget):
     def needs_index_pin(self, name: str) -> bool:
         channel, project = self.plan.torch.channel, self.project
         by_url, settled = any(e.location for e in project.named(name)), self.is_settled(name)
-        if self.has_explicit_indexes:
+        if project.found.is_pyproject:
             named = {project.channel_of(source.url) for source in project.written_sources(name)}
             return (named or {DEFAULT}) != {channel} or (by_url and not settled)
         linked = any(project.channel_of(source.url) == channel for source in self._kept_links(name))
@@ -89,7 +89,7 @@ class Routing(PinTarget):
         """Those for other platforms that have CUDA builds."""
         project = self.project
         others = (e for e in project.found.entries if e.name == name and not project.applies(e))
-        return [entry for entry in others if _off_macos(entry.marker, project)]
+        return [entry for entry in others if _holds_where_cuda_runs(entry.marker, project)]
 
     def _kept_links(self, name: str) -> list[IndexSource]:
         return [
@@ -108,7 +108,7 @@ class Routing(PinTarget):
             if not page or source.kind in ("explicit", "fallback"):
                 continue
             in_use = page.channel == self.plan.torch.channel or self.taken_by_others(source)
-            if source.kind != "links" or self.has_explicit_indexes or not in_use:
+            if source.kind != "links" or self.project.found.is_pyproject or not in_use:
                 loose.append(source)
         return loose
 
@@ -133,7 +133,5 @@ class Routing(PinTarget):
         return list(dict.fromkeys(names))
 
 
-def _off_macos(marker: Marker | None, project: ProjectForPlatform) -> bool:
-    """Whether a marker holds on a platform that has CUDA builds."""
-    platforms = (("linux", "x86_64"), ("linux", "aarch64"), ("windows", "x86_64"))
-    return any(markers.holds(marker, markers.environment(*p, project.python)) for p in platforms)
+def _holds_where_cuda_runs(marker: Marker | None, project: ProjectForPlatform) -> bool:
+    return any(markers.holds(marker, markers.environment(*p, project.python)) for p in PLATFORMS)

@@ -11,7 +11,7 @@ from envfix.model.finding import Finding, worst_first
 from envfix.model.plan import Plan
 from envfix.pinning.changes import change_for, loose_ends
 from envfix.pinning.check import beyond_catalog, check_project, holds, plain_build
-from envfix.pinning.choose import Chooser, only, with_local_paths
+from envfix.pinning.choose import Chooser, limited_to, with_local_paths
 from envfix.pinning.load import load
 from envfix.pinning.options import PinOptions
 from envfix.pinning.routing import Routing
@@ -83,7 +83,8 @@ def lock_pins(
     """Lock the project as it is once pinned, so that a second run gives the same bytes."""
     project = drafted.after
     found = with_local_paths(project)
-    request = only(planner.make_request(project.hosts, project.python, found), drafted.plan.torch)
+    request = planner.make_request(project.hosts, project.python, found)
+    request = limited_to(request, drafted.plan.torch)
     return planner.lock_plan(request, found, indexes_of(project, options), out, previous, progress)
 
 
@@ -122,7 +123,7 @@ def _refuse_uneditable(project: ProjectForPlatform, change: ProjectEdit) -> None
             "pins and all that they depend on",
             "run `envfix pin --lock` on the file that this one was compiled from",
         )
-    if found.format in ("uv", "poetry") and len(found.files) > 1:
+    if found.is_pyproject and len(found.files) > 1:
         raise InputError(
             f"`{project.path}` takes dependencies from `{found.files[1]}`", "pin that file"
         )

@@ -6,20 +6,15 @@ from pathlib import Path
 
 from packaging.markers import Marker
 
+from envfix.catalog.builds import PLATFORMS
 from envfix.catalog.packages import torch_family
 from envfix.model.torch_build import TorchBuild
 from envfix.model.versions import within
-from envfix.pinning.view import ProjectForPlatform, specifier_of
+from envfix.pinning.view import ProjectForPlatform
 from envfix.project import markers
 from envfix.project.change import Scope
 from envfix.project.pythons import allows_python, minor_of
-
-_PLATFORMS = (
-    ("linux", "x86_64"),
-    ("linux", "aarch64"),
-    ("windows", "x86_64"),
-    ("macos", "aarch64"),
-)
+from envfix.project.specifiers import specifier_of
 
 
 def scope_for(
@@ -59,7 +54,7 @@ def _platform_tests(
     ]
     elsewhere = [other for other in clashing if not markers.holds(other, project.where)]
     variables = set()
-    for os, arch in _PLATFORMS:
+    for os, arch in (*PLATFORMS, ("macos", "aarch64")):
         where = markers.environment(os, arch, project.python)
         if markers.holds(marker, where) and any(markers.holds(m, where) for m in elsewhere):
             variables.add("sys_platform" if os != build.os else "platform_machine")
@@ -70,7 +65,7 @@ def _python_tests(
     project: ProjectForPlatform, build: TorchBuild, marker: Marker | None
 ) -> list[tuple[str, str, str, str]]:
     """uv and Poetry lock for every Python that the project allows, and fail if one has no torch."""
-    if project.found.format not in ("uv", "poetry"):
+    if not project.found.is_pyproject:
         return []
     floor = min(map(minor_of, build.pythons))
     older = [version for version in project.found.pythons or () if minor_of(version) < floor]

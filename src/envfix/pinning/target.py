@@ -7,10 +7,11 @@ from envfix.catalog.packages import torch_family
 from envfix.model.plan import Plan
 from envfix.model.versions import release_of, within
 from envfix.pinning.scope import scope_for
-from envfix.pinning.view import DEFAULT, FOREIGN, ProjectForPlatform, exact_version, specifier_of
+from envfix.pinning.view import DEFAULT, FOREIGN, ProjectForPlatform
 from envfix.project import markers
 from envfix.project.change import Scope
 from envfix.project.entries import Entry
+from envfix.project.specifiers import exact_version, specifier_of
 from envfix.project.torch_index import torch_url
 from envfix.solver.choose import Request
 
@@ -36,16 +37,11 @@ class PinTarget:
                 versions[name] = self._with_local(name, version)
         return versions
 
-    @property
-    def has_explicit_indexes(self) -> bool:
-        """Whether the format can keep a package to one index."""
-        return self.project.found.format in ("uv", "poetry")
-
     @cached_property
     def section(self) -> str:
         found, anchor = self.project.found, self.anchor("torch")
         section = anchor.section if anchor else next(iter(self.project.chosen_sections), "")
-        rivals = [r for r in found.sources if r.package in torch_family() and r.section]
+        rivals = [s for s in found.sources if s.package in torch_family() and s.section]
         others = rivals or any(entry.name in torch_family() for entry in found.optional)
         return section if others or not anchor else ""
 
@@ -66,10 +62,10 @@ class PinTarget:
             and not any(map(self.excludes, project.named(name)))
             and not any(entry.name == name for entry in project.found.leaving_conda)
             and not project.unusable_wheels(name)
-            and not self._has_twin(name)
+            and not self._is_ambiguous(name)
         )
 
-    def _has_twin(self, name: str) -> bool:
+    def _is_ambiguous(self, name: str) -> bool:
         """Whether a lock has shown that a link to the package's own page does not tell its wheel
         from the default index's. An offline pin cannot know that.
         """
@@ -99,7 +95,7 @@ class PinTarget:
         """The entry that takes the pin: that of a selected extra, an exact one, or the first."""
         project = self.project
         required = [entry for entry in project.required if entry.name == name]
-        entries = required if self.has_explicit_indexes else project.named(name)
+        entries = required if project.found.is_pyproject else project.named(name)
         return min(
             (e for e in entries if e.place and (e in required or exact_version(e))),
             key=lambda e: (

@@ -13,11 +13,11 @@ from envfix.catalog.builds import builds
 from envfix.catalog.packages import torch_family
 from envfix.model.host import Host
 from envfix.model.torch_build import TorchBuild
-from envfix.model.versions import parse_version
 from envfix.project import markers
 from envfix.project.discover import locked_versions, tool_lock
 from envfix.project.entries import Entry, IndexSource, Requirements
 from envfix.project.pip_format import wheel_in
+from envfix.project.specifiers import as_range, exact_version, specifier_of
 from envfix.project.torch_index import torch_url
 from envfix.solver.choose import Request
 from envfix.solver.constraints import read_constraints
@@ -89,7 +89,7 @@ class ProjectForPlatform:
         return max(versions, default=None)
 
     def written_sources(self, name: str) -> list[IndexSource]:
-        return [r for r in self.found.sources if r.package == name and self.applies(r)]
+        return [s for s in self.found.sources if s.package == name and self.applies(s)]
 
     def explicit_sources(self, name: str) -> list[IndexSource]:
         """uv and Poetry heed an explicit index only for a direct requirement."""
@@ -156,8 +156,7 @@ class ProjectForPlatform:
 
     def keeps_within(self, name: str, limit: str) -> bool:
         """Whether every version that the project allows meets `limit`."""
-        asked = ",".join(str(specifier_of(entry)) for entry in self.named(name))
-        return SpecifierSet(asked.replace("===", "==")).is_subset(SpecifierSet(limit))
+        return as_range(*map(specifier_of, self.named(name))).is_subset(SpecifierSet(limit))
 
     @property
     def for_other_vendor(self) -> bool:
@@ -170,19 +169,7 @@ class ProjectForPlatform:
         return [n for n in dict.fromkeys(names) if n == "torch" or FOREIGN not in self.channels(n)]
 
 
-def specifier_of(entry: Entry) -> SpecifierSet:
-    """A wheel's URL asks for its version."""
-    if wheel := wheel_in(entry.location) if entry.location else None:
-        return SpecifierSet(f"=={wheel[1]}")
-    return entry.requirement.specifier if entry.requirement else SpecifierSet()
-
-
 def is_for_other_vendor(entry: Entry) -> bool:
     """Whether it asks for a build such as `+rocm6.3` or `+xpu` of torch or its family."""
     version = exact_version(entry) if entry.name in torch_family() else None
     return bool(version and version.local and not CUDA_OR_CPU.match(version.local))
-
-
-def exact_version(entry: Entry) -> Version | None:
-    clauses = (clause for clause in specifier_of(entry) if clause.operator in ("==", "==="))
-    return next(filter(None, (parse_version(clause.version) for clause in clauses)), None)

@@ -10,7 +10,7 @@ from envfix.errors import InputError
 from envfix.project.entries import Requirements, listing
 from envfix.project.pyproject import dynamic_files, requires_python
 from envfix.project.requirements import read_project
-from envfix.project.toml_text import TomlText
+from envfix.project.toml_file import pyproject_in
 from envfix.system.text import read_text
 
 _NAMES = re.compile(
@@ -72,7 +72,7 @@ def _matters(path: Path, found: Requirements) -> bool:
 
 def with_neighbours(path: Path, found: Requirements) -> Requirements:
     """A requirements file has no Python version of its own: take that of the project beside it."""
-    if found.format == "requirements" and (project := _project_in_folder(path)):
+    if found.format == "requirements" and (project := pyproject_in(path.parent)):
         return Requirements.join([found, requires_python(project)])
     return found
 
@@ -80,20 +80,15 @@ def with_neighbours(path: Path, found: Requirements) -> Requirements:
 def feeds_setuptools(files: Sequence[Path]) -> Path | None:
     """The `pyproject.toml`, if any, that takes its dependencies from one of these files."""
     for path in files:
-        project = _project_in_folder(path)
+        project = pyproject_in(path.parent)
         if project and path.resolve() in (file.resolve() for file in dynamic_files(project)):
             return project.path
     return None
 
 
-def _project_in_folder(path: Path) -> TomlText | None:
-    project = path.with_name("pyproject.toml")
-    return TomlText(project, read_text(project)) if os.path.isfile(project) else None
-
-
-def python_version_file(path: Path) -> str | None:
-    """The version in the `.python-version` beside a file, which pyenv and uv obey."""
-    file = path.with_name(".python-version")
+def python_version_file(folder: Path) -> str | None:
+    """The version in a folder's `.python-version`, which pyenv and uv obey."""
+    file = folder / ".python-version"
     text = read_text(file) if os.path.isfile(file) else ""
     match = re.search(r"(?m)^(?:c?python[-@]?)?(3\.\d{1,2})(?:\.\d+)?(t?)\b", text)
     return match[1] + match[2] if match else None

@@ -10,6 +10,10 @@ from envfix.system.text import decode, encoding_of
 _LINE = re.compile(r"[^\r\n]*(?:\r?\r?\n|\r)|[^\r\n]+")
 
 
+def changed_meanwhile(path: Path) -> OutsideError:
+    return OutsideError(f"`{path}` changed while envfix was working on it", "run the command again")
+
+
 class Draft:
     """Offsets are those of `text`, which is the file as `decode` gives it."""
 
@@ -20,7 +24,7 @@ class Draft:
         except OSError as error:
             raise OutsideError(f"cannot read `{path}`: {error.strerror}") from error
         if decode(self.original) != text:
-            raise OutsideError(f"`{path}` changed while envfix was at work", "run it again")
+            raise changed_meanwhile(path)
         self._codec = encoding_of(self.original)
         self._raw = self.original.decode(self._codec, "replace")
         if self._raw.encode(self._codec, "replace") != self.original:

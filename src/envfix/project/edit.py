@@ -2,11 +2,11 @@
 
 import difflib
 from collections.abc import Sequence
+from io import StringIO
 from pathlib import Path
 
-from envfix.errors import OutsideError
 from envfix.project.change import ProjectEdit
-from envfix.project.draft import Draft
+from envfix.project.draft import Draft, changed_meanwhile
 from envfix.project.edit_conda import append_to_pip
 from envfix.project.edit_lines import LineEdits, append_to, edit_lines
 from envfix.project.edit_pyproject import edit_pyproject
@@ -24,7 +24,7 @@ def draft_change(found: Requirements, change: ProjectEdit) -> list[Draft]:
             drafts[real] = Draft(path, found.texts[real])
         return drafts[real]
 
-    if found.format in ("uv", "poetry"):
+    if found.is_pyproject:
         edit_pyproject(found, change, draft_of(found.files[0]))
     else:
         edits = LineEdits(draft_of)
@@ -38,7 +38,7 @@ def save(drafts: Sequence[Draft]) -> None:
     """If one file cannot be written, those before it get their old bytes back."""
     for draft in drafts:
         if draft.path.read_bytes() != draft.original:
-            raise OutsideError(f"`{draft.path}` changed while envfix was at work", "run it again")
+            raise changed_meanwhile(draft.path)
     written: list[Draft] = []
     try:
         for draft in drafts:
@@ -51,16 +51,10 @@ def save(drafts: Sequence[Draft]) -> None:
 
 
 def unified_diff(drafts: Sequence[Draft]) -> str:
-    lines = (
-        line if line.endswith("\n") else f"{line}\n\\ No newline at end of file\n"
-        for draft in drafts
-        for line in difflib.unified_diff(
-            _lines(draft.before), _lines(draft.text), str(draft.path), str(draft.path)
-        )
+    lines: list[str] = []
+    for draft in drafts:
+        before, after = StringIO(draft.before).readlines(), StringIO(draft.text).readlines()
+        lines += difflib.unified_diff(before, after, str(draft.path), str(draft.path))
+    return "".join(
+        line if line.endswith("\n") else f"{line}\n\\ No newline at end of file\n" for line in lines
     )
-    return "".join(lines)
-
-
-def _lines(text: str) -> list[str]:
-    *whole, last = text.split("\n")
-    return [f"{line}\n" for line in whole] + [last] * bool(last)

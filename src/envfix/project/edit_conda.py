@@ -4,9 +4,8 @@ from collections.abc import Callable
 
 from ruamel.yaml.nodes import SequenceNode
 
-from envfix.errors import InputError
 from envfix.project.conda import outline, place_of
-from envfix.project.edit_lines import LineEdits, led_by
+from envfix.project.edit_lines import LineEdits, led_by, uneditable_list
 from envfix.project.entries import Requirements
 
 
@@ -18,11 +17,7 @@ def append_to_pip(edits: LineEdits, found: Requirements) -> Callable[[list[str]]
     def append(lines: list[str]) -> None:
         items = lists.pip.value if isinstance(lists.pip, SequenceNode) else []
         if lists.dependencies.flow_style or (lists.pip and getattr(lists.pip, "flow_style", False)):
-            raise InputError(
-                f"{place_of(path, lists.pip or lists.dependencies)}: envfix edits only lists that "
-                "have each `- item` on a line of its own",
-                "rewrite the list that way, and run `envfix pin` again",
-            )
+            raise uneditable_list(place_of(path, lists.pip or lists.dependencies))
         lead = " " * lists.dependencies.start_mark.column + "- "
         inner = " " * max(2, lists.dependencies.start_mark.column) + lead
         # Without pip among its packages, conda may run that of another environment.

@@ -71,11 +71,15 @@ class LineEdits:
             return ""
         lead = self.draft_of(place.path).lead(place.start)
         if not re.fullmatch(r" *- +", lead):
-            raise InputError(
-                f"{place}: envfix edits only lists that have each `- item` on a line of its own",
-                "rewrite the list that way, and run `envfix pin` again",
-            )
+            raise uneditable_list(place)
         return lead
+
+
+def uneditable_list(place: Place) -> InputError:
+    return InputError(
+        f"{place}: envfix edits only lists that have each `- item` on a line of its own",
+        "rewrite the list that way, and run `envfix pin` again",
+    )
 
 
 def led_by(lead: str, lines: Sequence[str]) -> list[str]:
@@ -110,7 +114,7 @@ def edit_lines(
             edits.remove(entry.place)
     for place in dict.fromkeys(source.place for source in change.dropped_sources):
         _drop_sources(
-            edits, place, {r: n for r, n in change.dropped_sources.items() if r.place == place}
+            edits, place, {s: n for s, n in change.dropped_sources.items() if s.place == place}
         )
 
 

@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 from packaging.markers import Marker
 from packaging.requirements import Requirement
+from packaging.specifiers import SpecifierSet
 
 from envfix.errors import InputError
 from envfix.model.finding import Finding
@@ -62,6 +63,16 @@ class Entry:
     """The extra or the dependency group that lists it."""
     hashed: bool = False
     """It has a hash of any kind; `hashes` holds those that are SHA-256."""
+
+    @property
+    def specifier(self) -> SpecifierSet:
+        """Empty for a path or a URL."""
+        return self.requirement.specifier if self.requirement else SpecifierSet()
+
+    @property
+    def name_with_extras(self) -> str:
+        extras = sorted(self.requirement.extras) if self.requirement else []
+        return f"{self.name}[{','.join(extras)}]" if extras else str(self.name)
 
 
 @dataclass(frozen=True)
@@ -143,6 +154,11 @@ class Requirements:
             pythons=pythons,
             texts={path: text for part in parts for path, text in part.texts.items()},
         )
+
+    @property
+    def is_pyproject(self) -> bool:
+        """Only this format can keep a package to one index."""
+        return self.format in ("uv", "poetry")
 
     @property
     def variant(self) -> str | None:

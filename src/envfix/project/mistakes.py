@@ -3,12 +3,11 @@
 import os
 import re
 from dataclasses import replace
-from urllib.parse import urlsplit
 
 from envfix.catalog.packages import torch_family
 from envfix.errors import InputError
 from envfix.project.entries import Entry, Requirements, listing, unread_note
-from envfix.project.pip_format import parse_entry, wheel_in
+from envfix.project.pip_format import file_url_path, rewritten, wheel_in
 
 _INSTALLERS = ("pip", "setuptools", "wheel")
 _VERSION = re.compile(r"v?\d+(\.[\d*]+)*((a|b|rc|\.post|\.dev)\d+)*")
@@ -41,12 +40,8 @@ def refuse_wrong_names(found: Requirements) -> None:
 
 def is_missing(entry: Entry) -> bool:
     """Whether it is written as a `file://` URL, as by `pip freeze`, and that file is gone."""
-    if not entry.location or "file://" not in entry.written or entry.marker:
-        return False
-    from urllib.request import url2pathname  # slow to import
-
-    url = urlsplit(re.sub(r"\[[^\]]*\]$", "", entry.location))
-    return url.scheme == "file" and not os.path.exists(url2pathname(url.path))
+    path = file_url_path(entry) if "file://" in entry.written and not entry.marker else None
+    return path is not None and not os.path.exists(path)
 
 
 def with_installers_by_version(found: Requirements) -> Requirements:
@@ -61,9 +56,7 @@ def with_installers_by_version(found: Requirements) -> Requirements:
             pin = "==".join(wheel)
             summary = f"{entry.origin}: this wheel is not on this machine, so envfix takes `{pin}`"
             notes.append(unread_note(summary))
-            entry = replace(
-                parse_entry(pin, entry.origin), place=entry.place, section=entry.section
-            )
+            entry = rewritten(entry, pin)
         entries.append(entry)
     return replace(found, entries=entries, notes=[*found.notes, *notes])
 

@@ -15,7 +15,7 @@ from packaging.utils import InvalidWheelFilename, canonicalize_name, parse_wheel
 
 from envfix.errors import InputError
 from envfix.project.entries import Entry, IndexSource, Place, ReadText, Requirements, file_record
-from envfix.project.markers import environment
+from envfix.project.markers import all_of, environment, marked
 from envfix.system import secrets
 from envfix.system.text import read_text
 
@@ -25,6 +25,7 @@ MAX_LINE_CHARS = 200_000
 OTHER_FORMATS = (".toml", ".yml", ".yaml", ".lock", ".cfg", ".py", ".json")
 _VARIABLE = re.compile(r"\$\{([A-Z0-9_]+)\}")
 _LOCATION = re.compile(r"[a-z][a-z0-9+]*://|file:|[./~]|[A-Za-z]:\\|[\w.-]+/")
+_EXTRAS = re.compile(r"\[[^\]]*\]$")
 _ARCHIVES = (".whl", ".tar.gz", ".zip")
 _SHORT_OPTIONS = {
     "-r": "--requirement",
@@ -198,12 +199,22 @@ def parse_entry(text: str, origin: str, base: Path | None = None) -> Entry:
     return rebased(entry, base) if base else entry
 
 
+def rewritten(entry: Entry, line: str) -> Entry:
+    """Another requirement, in the entry's place."""
+    return replace(parse_entry(line, entry.origin), place=entry.place, section=entry.section)
+
+
+def unversioned(entry: Entry) -> Entry:
+    """Any release of the same package, with the same extras and marker."""
+    return rewritten(entry, marked(entry.name_with_extras, all_of([entry.marker])))
+
+
 def rebased(entry: Entry, base: Path) -> Entry:
     """With its path, if that is relative, taken from `base`."""
     path = local_path(entry)
     if not entry.location or path is None or os.path.isabs(path):
         return entry
-    extras = re.search(r"(\[[^\]]*\])?$", entry.location)
+    extras = _EXTRAS.search(entry.location)
     url = Path(os.path.abspath(base / path)).as_uri() + (extras[0] if extras else "")
     head, at, rest = entry.line.partition("@") if entry.requirement else ("", "", entry.line)
     line = head + at + rest.replace(entry.location, url, 1)
@@ -214,8 +225,17 @@ def local_path(entry: Entry) -> str | None:
     """The path that an entry names, unless it is written as an absolute URL."""
     if not entry.location or "://" in entry.location or entry.location.startswith(("~", "git+")):
         return None
-    path = re.sub(r"\[[^\]]*\]$", "", entry.location)
+    path = _EXTRAS.sub("", entry.location)
     return unquote(path.removeprefix("file:")) if path.startswith("file:") else path
+
+
+def file_url_path(entry: Entry) -> Path | None:
+    """The path that an entry names by a `file:` URL."""
+    if not entry.location or not entry.location.startswith("file:"):
+        return None
+    from urllib.request import url2pathname  # slow to import
+
+    return Path(url2pathname(urlsplit(_EXTRAS.sub("", entry.location)).path))
 
 
 def _hashes(options: str, origin: str) -> tuple[str, ...]:

@@ -12,7 +12,7 @@ from envfix.project.markers import all_of, marked
 from envfix.project.pip_format import checked_url, parse_marker
 from envfix.project.pythons import pythons_in
 from envfix.project.toml_entries import entry_at, located, url_in
-from envfix.project.toml_text import TomlText
+from envfix.project.toml_file import TomlFile
 
 TABLE: Key = ("tool", "poetry")
 DEPENDENCIES: Key = (*TABLE, "dependencies")
@@ -21,7 +21,7 @@ _GROUPS: Key = (*TABLE, "group")
 _CLAUSE = re.compile(r"(\^|~=|~|===?|!=|<=?|>=?|=)?\s*v?([\w.*!+-]+)[\s,]*")
 
 
-def manages(toml: TomlText) -> bool:
+def manages(toml: TomlFile) -> bool:
     """Whether Poetry, and not uv, installs this project."""
     if toml.find(TABLE) is not None:
         return bool(toml.find(DEPENDENCIES)) or toml.find(("tool", "uv")) is None
@@ -31,13 +31,13 @@ def manages(toml: TomlText) -> bool:
     return toml.get(("build-system", "build-backend"), str).startswith("poetry.")
 
 
-def default_groups(toml: TomlText, groups: Sequence[str]) -> list[str]:
+def default_groups(toml: TomlFile, groups: Sequence[str]) -> list[str]:
     own = {canonicalize_name(name): name for name in toml.get(_GROUPS, dict)}
     optional = {key for key, name in own.items() if toml.get((*_GROUPS, name, "optional"), bool)}
     return [name for name in dict.fromkeys(["dev", *groups, *own]) if name not in optional]
 
 
-def read_dependencies(toml: TomlText, lists: dict[str, list[Entry | Include]]) -> Requirements:
+def read_dependencies(toml: TomlFile, lists: dict[str, list[Entry | Include]]) -> Requirements:
     """Add Poetry's own tables to the standard lists, which are by section. Returns what else
     those tables say.
     """
@@ -69,12 +69,12 @@ def read_dependencies(toml: TomlText, lists: dict[str, list[Entry | Include]]) -
                             entry if isinstance(e, Entry) and e.name == entry.name else e
                             for e in listed
                         ]
-                elif entry.requirement and entry.requirement.specifier:
+                elif entry.specifier:
                     parts.append(Requirements(constraints=[entry]))
     return Requirements.join(parts)
 
 
-def shared_indexes(toml: TomlText) -> Iterator[IndexSource]:
+def shared_indexes(toml: TomlFile) -> Iterator[IndexSource]:
     """The sources that serve any package."""
     primary = 0
     for key in toml.items(SOURCES):
@@ -88,7 +88,7 @@ def shared_indexes(toml: TomlText) -> Iterator[IndexSource]:
         primary += leads
 
 
-def _own_index(toml: TomlText, key: Key, entry: Entry) -> list[IndexSource]:
+def _own_index(toml: TomlFile, key: Key, entry: Entry) -> list[IndexSource]:
     """The source that a dependency names, if any."""
     is_table = isinstance(toml.find(key), dict) and not entry.location
     if not (source := toml.get((*key, "source"), str).lower() if is_table else ""):
@@ -100,12 +100,12 @@ def _own_index(toml: TomlText, key: Key, entry: Entry) -> list[IndexSource]:
     return [IndexSource(url, "explicit", toml.place(key), entry.name, entry.marker, entry.section)]
 
 
-def _source_url(toml: TomlText, key: Key) -> str:
+def _source_url(toml: TomlFile, key: Key) -> str:
     """Empty for the default index, which has a name only."""
     return checked_url(toml.get((*key, "url"), str), str(toml.place(key)))
 
 
-def _sections(toml: TomlText, key: Key, entry: Entry) -> list[str]:
+def _sections(toml: TomlFile, key: Key, entry: Entry) -> list[str]:
     if not (isinstance(toml.find(key), dict) and toml.get((*key, "optional"), bool)):
         return [entry.section]
     extras = (*TABLE, "extras")
@@ -117,7 +117,7 @@ def _sections(toml: TomlText, key: Key, entry: Entry) -> list[str]:
     ]
 
 
-def _entry(toml: TomlText, name: str, key: Key, section: str) -> Entry:
+def _entry(toml: TomlFile, name: str, key: Key, section: str) -> Entry:
     is_table = isinstance(toml.find(key), dict)
     versions = _specifiers(toml, (*key, "version") if is_table else key)
     if len(versions) > 1:
@@ -137,7 +137,7 @@ def _entry(toml: TomlText, name: str, key: Key, section: str) -> Entry:
     return entry
 
 
-def marker_of(toml: TomlText, key: Key) -> str:
+def marker_of(toml: TomlFile, key: Key) -> str:
     """What `python`, `platform` and `markers` say together."""
     pythons = [
         all_of(
@@ -157,7 +157,7 @@ def marker_of(toml: TomlText, key: Key) -> str:
     )
 
 
-def _specifiers(toml: TomlText, key: Key) -> list[str]:
+def _specifiers(toml: TomlFile, key: Key) -> list[str]:
     """Poetry's range as standard specifiers, one for each alternative."""
     text = toml.get(key, str)
     alternatives = [part.strip() for part in re.split(r"\|\|?", text)]

@@ -1,6 +1,8 @@
 """Read `pyproject.toml`: the standard tables here, and uv's and Poetry's in their own modules."""
 
+import copy
 import os
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -20,10 +22,10 @@ from envfix.project.entries import (
     unread_note,
 )
 from envfix.project.markers import all_of, marked
-from envfix.project.pip_format import MAX_INCLUDE_DEPTH, parse_entry, read_file
+from envfix.project.pip_format import MAX_INCLUDE_DEPTH, read_file, rewritten
 from envfix.project.pythons import pythons_in
-from envfix.project.toml_entries import standard_entry, unmarked
-from envfix.project.toml_text import TomlText
+from envfix.project.toml_entries import standard_entry
+from envfix.project.toml_file import TomlFile
 
 MAIN: Key = ("project", "dependencies")
 EXTRAS: Key = ("project", "optional-dependencies")
@@ -35,7 +37,7 @@ _OTHER_TOOLS = ("pdm.source", "pdm.resolution", "pixi", "rye.sources")
 
 def read_pyproject(path: Path, selected: Sequence[str], read: ReadText) -> Requirements:
     """Read the dependencies, the groups that a plain install takes, and the `selected` ones."""
-    toml = TomlText(path, read(path))
+    toml = TomlFile(path, read(path))
     if not any(toml.find(key) for key in (("project",), GROUPS, poetry.TABLE)):
         raise InputError(
             f"`{path}` has no `[project]`, `[dependency-groups]` or `[tool.poetry]` table",
@@ -75,19 +77,19 @@ def read_pyproject(path: Path, selected: Sequence[str], read: ReadText) -> Requi
     )
 
 
-def requires_python(toml: TomlText) -> Requirements:
+def requires_python(toml: TomlFile) -> Requirements:
     text = toml.get(key := ("project", "requires-python"), str)
     return Requirements(pythons=pythons_in([text], str(toml.place(key))) if text else None)
 
 
-def dynamic_files(toml: TomlText, key: Key = ("dependencies",)) -> list[Path]:
+def dynamic_files(toml: TomlFile, key: Key = ("dependencies",)) -> list[Path]:
     """The requirements files from which setuptools takes a list of dependencies."""
     keys = toml.one_or_many((*_DYNAMIC, *key, "file"))
     return [toml.path.parent / toml.get(item, str) for item in keys]
 
 
 def _lists(
-    toml: TomlText, read: ReadText
+    toml: TomlFile, read: ReadText
 ) -> tuple[dict[str, list[Entry | Include]], list[Requirements]]:
     """The items by section, of which the project's own dependencies have the empty name. Then
     whatever else is in the files that setuptools takes them from.
@@ -124,7 +126,7 @@ def _lists(
     return lists, from_files
 
 
-def _items(toml: TomlText, key: Key, section: str) -> Iterator[Entry | Include]:
+def _items(toml: TomlFile, key: Key, section: str) -> Iterator[Entry | Include]:
     for item in toml.items(key):
         if key[:1] == GROUPS and isinstance(toml.find(item), dict):
             yield Include(str(toml.place(item)), toml.get((*item, "include-group"), str))
@@ -132,7 +134,7 @@ def _items(toml: TomlText, key: Key, section: str) -> Iterator[Entry | Include]:
             yield from _placed_in(toml, standard_entry(toml, item), section)
 
 
-def _placed_in(toml: TomlText, entry: Entry, section: str) -> list[Entry | Include]:
+def _placed_in(toml: TomlFile, entry: Entry, section: str) -> list[Entry | Include]:
     """A project that requires `itself[a,b]` includes those extras."""
     project = canonicalize_name(toml.get(("project", "name"), str))
     if entry.requirement and entry.name == project and not entry.location:
@@ -143,7 +145,7 @@ def _placed_in(toml: TomlText, entry: Entry, section: str) -> list[Entry | Inclu
 # packaging.dependency_groups does not fit: it drops the positions that an edit needs, and knows
 # neither extras nor Poetry's groups.
 def _gather(
-    toml: TomlText, lists: dict[str, list[Entry | Include]], taken: list[str]
+    toml: TomlFile, lists: dict[str, list[Entry | Include]], taken: list[str]
 ) -> list[Entry]:
     """The entries of the sections in `taken`, to which those that they include are added."""
     seen: set[tuple[str, str]] = set()
@@ -171,6 +173,13 @@ def _under(entry: Entry, condition: str) -> Entry:
     """As required by an extra that is itself required only under a marker."""
     if not condition:
         return entry
-    line = marked(unmarked(entry), all_of([condition, entry.marker]))
-    narrowed = parse_entry(line, entry.origin)
-    return replace(narrowed, place=entry.place, section=entry.section)
+    return rewritten(entry, marked(_unmarked(entry), all_of([condition, entry.marker])))
+
+
+def _unmarked(entry: Entry) -> str:
+    """Without its marker. Credentials in a URL stay `${VARIABLES}`."""
+    if not entry.requirement or (entry.location and "${" in entry.written):
+        return re.split(r";\s|\s;", entry.written)[0].strip()
+    requirement = copy.copy(entry.requirement)
+    requirement.marker, requirement.url = None, entry.location
+    return str(requirement)

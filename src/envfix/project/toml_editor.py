@@ -1,4 +1,4 @@
-"""ProjectEdit single values of a TOML file through tomlkit, which keeps its comments and layout."""
+"""Edit single values of a TOML file through tomlkit, which keeps its comments and layout."""
 
 import copy
 import re
@@ -13,7 +13,7 @@ import tomlkit
 from tomlkit.items import AoT, InlineTable, String
 
 from envfix.project.entries import Key
-from envfix.project.toml_text import TomlText
+from envfix.project.toml_file import TomlFile
 
 _GAP = re.compile(r"\n((?:\n(?:[ \t]*#.*\n)*)*)\Z")
 """Blank lines, and the comments after them, at the end of a text."""
@@ -23,14 +23,14 @@ class TomlEditor:
     """Makes each change both in tomlkit's document and in `toml`, which holds plain values."""
 
     def __init__(self, path: Path, text: str) -> None:
-        self.toml = TomlText(path, text)
+        self.toml = TomlFile(path, text)
         self._document: Any = tomlkit.parse(text.rstrip() + "\n")
         self._ending = text[len(text.rstrip()) :]
 
     def text(self) -> str:
         """Raises ValueError unless the result reads back as the intended values."""
         text = tomlkit.dumps(self._document).rstrip() + self._ending
-        if _pruned(TomlText(self.toml.path, text).data) != _pruned(self.toml.data):
+        if _pruned(TomlFile(self.toml.path, text).data) != _pruned(self.toml.data):
             raise ValueError("the edit would change other values")
         return text
 

@@ -1,8 +1,6 @@
 """Entries from the values of `pyproject.toml`, in the forms that uv and Poetry share."""
 
-import copy
 import os
-import re
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,17 +8,17 @@ from envfix.errors import InputError
 from envfix.project.entries import Entry, Key
 from envfix.project.markers import all_of, marked
 from envfix.project.pip_format import parse_entry
-from envfix.project.toml_text import TomlText
+from envfix.project.toml_file import TomlFile
 
 LOCATION_KEYS = ("git", "url", "path", "file")
 
 
-def standard_entry(toml: TomlText, key: Key) -> Entry:
+def standard_entry(toml: TomlFile, key: Key) -> Entry:
     """A PEP 508 string."""
     return entry_at(toml, key, " ".join(toml.get(key, str).split()))
 
 
-def entry_at(toml: TomlText, key: Key, text: str) -> Entry:
+def entry_at(toml: TomlFile, key: Key, text: str) -> Entry:
     place = toml.place(key)
     for root in ("${PROJECT_ROOT}", "{root:uri}"):  # PDM's and Hatch's names for the folder
         folder = toml.path.resolve().parent.as_uri()
@@ -34,21 +32,7 @@ def entry_at(toml: TomlText, key: Key, text: str) -> Entry:
     return replace(entry, place=place)
 
 
-def unmarked(entry: Entry) -> str:
-    """Without its marker. Credentials in a URL stay `${VARIABLES}`."""
-    if not entry.requirement or (entry.location and "${" in entry.written):
-        return re.split(r";\s|\s;", entry.written)[0].strip()
-    requirement = copy.copy(entry.requirement)
-    requirement.marker, requirement.url = None, entry.location
-    return str(requirement)
-
-
-def name_with_extras(entry: Entry) -> str:
-    extras = sorted(entry.requirement.extras) if entry.requirement else []
-    return f"{entry.name}[{','.join(extras)}]" if extras else str(entry.name)
-
-
-def url_in(toml: TomlText, key: Key) -> str | None:
+def url_in(toml: TomlFile, key: Key) -> str | None:
     """The URL in a table with `git`, `url`, `path` or `file`."""
     git, url, path, file = (toml.get((*key, name), str) for name in LOCATION_KEYS)
     if git:
@@ -64,7 +48,7 @@ def url_in(toml: TomlText, key: Key) -> str | None:
 
 def located(entry: Entry, url: str, marker: str, editable: bool, origin: str) -> Entry:
     """The entry as it is installed from a URL."""
-    line = marked(f"{name_with_extras(entry)} @ {url}", all_of([entry.marker, marker]))
+    line = marked(f"{entry.name_with_extras} @ {url}", all_of([entry.marker, marker]))
     prefix = "-e " if editable and url.startswith("file:") else ""
     moved = parse_entry(prefix + line, origin)
     # The folder's absolute path belongs in no plan.

@@ -11,18 +11,17 @@ from packaging.utils import canonicalize_name
 from envfix.catalog.packages import torch_family
 from envfix.model.finding import Finding
 from envfix.project.entries import Entry, IndexSource, Key, Requirements, unread_note
-from envfix.project.markers import all_of, marked
-from envfix.project.pip_format import checked_url, parse_entry, parse_marker
-from envfix.project.toml_entries import located, name_with_extras, standard_entry, url_in
-from envfix.project.toml_text import TomlText
-from envfix.system.text import read_text
+from envfix.project.markers import all_of
+from envfix.project.pip_format import checked_url, parse_marker, unversioned
+from envfix.project.toml_entries import located, standard_entry, url_in
+from envfix.project.toml_file import TomlFile, pyproject_in
 
 TABLE: Key = ("tool", "uv")
 SOURCES: Key = (*TABLE, "sources")
 INDEXES: Key = (*TABLE, "index")
 
 
-def default_groups(toml: TomlText, groups: Sequence[str]) -> list[str]:
+def default_groups(toml: TomlFile, groups: Sequence[str]) -> list[str]:
     key = (*TABLE, "default-groups")
     if toml.find(key) is None:
         return ["dev"]
@@ -31,7 +30,7 @@ def default_groups(toml: TomlText, groups: Sequence[str]) -> list[str]:
     return [canonicalize_name(toml.get(item, str)) for item in toml.items(key)]
 
 
-def with_sources(toml: TomlText, entries: list[Entry], sections: Sequence[str]) -> Requirements:
+def with_sources(toml: TomlFile, entries: list[Entry], sections: Sequence[str]) -> Requirements:
     """The entries as uv installs them, with its indexes and constraints."""
     urls, indexes = _read_indexes(toml)
     constraints, overrides = (
@@ -39,7 +38,11 @@ def with_sources(toml: TomlText, entries: list[Entry], sections: Sequence[str]) 
         for kind in ("constraint", "override")
     )
     overridden = {entry.name for entry in overrides}
-    entries = [_unversioned(e) if e.name in overridden else e for e in entries]
+    # uv ignores the version on an overridden line, so an edit must go to the override.
+    entries = [
+        replace(unversioned(e), place=None) if e.name in overridden and not e.location else e
+        for e in entries
+    ]
     for name in toml.get(SOURCES, dict):
         for key in toml.one_or_many((*SOURCES, name)):
             source = _source(toml, key, canonicalize_name(name), urls)
@@ -58,7 +61,7 @@ def with_sources(toml: TomlText, entries: list[Entry], sections: Sequence[str]) 
     )
 
 
-def _read_indexes(toml: TomlText) -> tuple[dict[str, str], list[IndexSource]]:
+def _read_indexes(toml: TomlFile) -> tuple[dict[str, str], list[IndexSource]]:
     """The URL of each index by its name, and the indexes that serve any package."""
 
     def url_at(key: Key) -> str:
@@ -86,14 +89,7 @@ def _read_indexes(toml: TomlText) -> tuple[dict[str, str], list[IndexSource]]:
     return urls, shared
 
 
-def _unversioned(entry: Entry) -> Entry:
-    if entry.location:
-        return entry
-    line = marked(name_with_extras(entry), all_of([entry.marker]))
-    return replace(parse_entry(line, entry.origin), section=entry.section)
-
-
-def _source(toml: TomlText, key: Key, name: str, urls: dict[str, str]) -> IndexSource:
+def _source(toml: TomlFile, key: Key, name: str, urls: dict[str, str]) -> IndexSource:
     """The URL is empty for a member of the workspace."""
     place, condition = toml.place(key), toml.get((*key, "marker"), str)
     marker = parse_marker(condition, str(place)) if condition else None
@@ -109,7 +105,7 @@ def _source(toml: TomlText, key: Key, name: str, urls: dict[str, str]) -> IndexS
     return IndexSource(url or (index and urls[index]), "explicit", place, name, marker, section)
 
 
-def _relocated(toml: TomlText, source: IndexSource, entries: list[Entry]) -> Iterator[Entry]:
+def _relocated(toml: TomlFile, source: IndexSource, entries: list[Entry]) -> Iterator[Entry]:
     key, name = source.place.key, str(source.package)
     for entry in entries:
         if entry.name != name or entry.location:
@@ -122,34 +118,28 @@ def _relocated(toml: TomlText, source: IndexSource, entries: list[Entry]) -> Ite
         yield located(entry, url, all_of([source.marker]), editable, str(source.place))
 
 
-def _workspace_of(toml: TomlText) -> TomlText | None:
+def _workspace_of(toml: TomlFile) -> TomlFile | None:
     """The root of the workspace: this project, or the nearest above that declares one."""
-    folder = toml.path.resolve().parent
-    above = (_project_in(parent) for parent in folder.parents)
     if toml.find((*TABLE, "workspace")) is not None:
         return toml
+    above = map(pyproject_in, toml.path.resolve().parent.parents)
     nearest = next(filter(None, above), None)
     return nearest if nearest and nearest.find((*TABLE, "workspace")) is not None else None
 
 
-def _project_in(folder: Path) -> TomlText | None:
-    path = folder / "pyproject.toml"
-    return TomlText(path, read_text(path)) if os.path.isfile(path) else None
-
-
-def _member(toml: TomlText, key: Key, name: str) -> Path:
+def _member(toml: TomlFile, key: Key, name: str) -> Path:
     if root := _workspace_of(toml):
         top = root.path.resolve().parent
         patterns = [root.get(item, str) for item in root.items((*TABLE, "workspace", "members"))]
         matches = (glob.glob(pattern, root_dir=top) for pattern in patterns)
         for folder in (top, *(top / match for found in matches for match in sorted(found))):
-            member = _project_in(folder)
+            member = pyproject_in(folder)
             if member and canonicalize_name(member.get(("project", "name"), str)) == name:
                 return folder
     raise toml.error(key, f"the workspace has no member named `{name}`")
 
 
-def _workspace_notes(toml: TomlText) -> Iterator[Finding]:
+def _workspace_notes(toml: TomlFile) -> Iterator[Finding]:
     root = _workspace_of(toml)
     if root and root is not toml and (root.find(SOURCES) or root.find(INDEXES)):
         yield unread_note(

@@ -7,6 +7,7 @@ from packaging.utils import canonicalize_name
 from packaging.version import Version
 
 from envfix.errors import InputError
+from envfix.model.versions import release_of
 from envfix.system.text import read_text
 from envfix.system.toml import parse_toml
 
@@ -22,7 +23,7 @@ def read_lock(path: Path) -> dict[str, tuple[str, ...]]:
         for row in parse_toml(read_text(path)).get("package", ()):
             if "version" in row:
                 name = canonicalize_name(row["name"], validate=True)
-                versions.setdefault(name, set()).add(Version(Version(row["version"]).public))
+                versions.setdefault(name, set()).add(release_of(row["version"]))
     except (ValueError, TypeError, KeyError, RecursionError) as error:
         raise InputError(
             f"`{path}` is not a lock file that envfix can read: {error}",

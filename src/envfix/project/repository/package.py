@@ -13,20 +13,18 @@ from envfix.project.entries import Requirements
 from envfix.project.pyproject import dynamic_files, requires_python
 from envfix.project.repository.setup_files import SetupCall, read_setup
 from envfix.project.requirements import read_project
-from envfix.project.toml_text import TomlText
-from envfix.system.text import read_text
+from envfix.project.toml_file import TomlFile, pyproject_in
 
 
 @dataclass(frozen=True)
 class ProjectMetadata:
     root: Path
-    toml: TomlText
+    toml: TomlFile
     setup: SetupCall | None
 
     @classmethod
     def read(cls, root: Path) -> "ProjectMetadata":
-        path = root / "pyproject.toml"
-        toml = TomlText(path, read_text(path) if os.path.isfile(path) else "")
+        toml = pyproject_in(root) or TomlFile(root / "pyproject.toml", "")
         return cls(root, toml, read_setup(root))
 
     @property

@@ -85,7 +85,7 @@ def read_repository(
         note = Finding("empty-submodule", "library-missing", "warning", summary, fix)
         own = replace(own, notes=[*own.notes, note])
     python = readme.python and (readme.python[0], str(readme.python[1]))
-    if version := python_version_file(root / "any"):
+    if version := python_version_file(root):
         python = version, str(root / ".python-version")
     lock = find_lock(root)
     return Repository(

@@ -1,18 +1,20 @@
 """A TOML file's values, looked up by key path, with errors that name that path."""
 
+import os
 import re
 from pathlib import Path
 from typing import Any, TypeVar
 
 from envfix.errors import InputError
 from envfix.project.entries import Key, Place, within_size_limit
+from envfix.system.text import read_text
 from envfix.system.toml import parse_toml
 
 _T = TypeVar("_T")
 _KINDS: dict[type, str] = {str: "a string", list: "an array", dict: "a table", bool: "a boolean"}
 
 
-class TomlText:
+class TomlFile:
     def __init__(self, path: Path, text: str) -> None:
         self.path, self.text = path, within_size_limit(path, text)
         try:
@@ -59,3 +61,8 @@ class TomlText:
 
     def error(self, key: Key, reason: str, hint: str = "") -> InputError:
         return InputError(f"{self.place(key)}: {reason}", hint)
+
+
+def pyproject_in(folder: Path) -> TomlFile | None:
+    path = folder / "pyproject.toml"
+    return TomlFile(path, read_text(path)) if os.path.isfile(path) else None
