@@ -10,6 +10,7 @@ import pytest
 from envfix.adjust.choices import undeclared_imports
 from envfix.adjust.pythons import candidate_pythons
 from envfix.errors import InputError
+from envfix.project.repository import imports
 from envfix.project.repository.reading import read_repository
 
 MAIN = "if __name__ == '__main__':\n    pass\n"
@@ -244,3 +245,76 @@ def test_a_submodule_whose_checkout_failed_counts_as_empty(read):
     files = {".gitmodules": "[submodule 'op']\n path = op", "op/.git": "gitdir: ../.git/modules/op"}
     with pytest.raises(InputError, match="submodule `op`, which is empty"):
         read(files | {"requirements.txt": "./op"})
+
+
+def test_an_empty_submodule_does_not_stop_a_folder_whose_name_starts_alike(read):
+    files = {".gitmodules": "[submodule 'op']\n path = op", "op/.git": "", "ops/setup.py": ""}
+    found = read(files | {"requirements.txt": "./ops"})
+    assert [note.rule for note in found.requirements.notes] == ["empty-submodule"]
+
+
+@pytest.mark.parametrize(
+    "words", ["-qr deps.txt", "deps.txt", "-r deps.txt absent.txt", "-r deps.txt setup.py"]
+)
+def test_the_name_of_a_file_in_the_readme_is_never_taken_for_a_package(read, words):
+    found = read({"README.md": f"```\npip install {words}\n```", "deps.txt": "tqdm"})
+    assert lines(found) == ["tqdm"]
+
+
+def test_a_list_of_word_frequencies_is_no_requirements_file(read):
+    assert lines(read({"word_freq.txt": "the\nof\n"})) == []
+    assert lines(read({"pip_reqs.txt": "tqdm"})) == ["tqdm"]
+
+
+@pytest.mark.parametrize(
+    ("listed", "expected"),
+    [("torch", ["torch===1.7.1", "torch"]), ("torch>=2", ["torch===1.7.1"])],
+)
+def test_a_pin_with_three_equals_signs_is_compared_like_any_other(read, listed, expected):
+    readme = "```\npip install -r requirements.txt\npip install torch===1.7.1\n```"
+    assert lines(read({"README.md": readme, "requirements.txt": listed})) == expected
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "R = ['tqdm']\nR += ['rich']\nR.append('six')",
+        "R = []\nR.extend(['tqdm', 'rich'])\nR.append('six')",
+        "R = ['tqdm'] + load('rich.txt') + load('six.txt')",
+        "BASE = load('rich.txt')\nR = ['tqdm'] + BASE + load('six.txt')",
+        "R = load('rich.txt')\nR.append('tqdm')\nR += load('six.txt')",
+        "R = ['tqdm', 'rich']\nwith open('six.txt') as f:\n  for line in f: R.append(line)",
+        "R = ['tqdm', 'rich']\nif windows: R.append('pywin32')\nR.append('six')",
+    ],
+)
+def test_a_list_that_setup_py_builds_in_steps_is_read_whole(read, code):
+    text = f"from setuptools import setup\n{code}\nsetup(name='demo', install_requires=R)"
+    found = read({"setup.py": text, "rich.txt": "rich", "six.txt": "six"})
+    assert (lines(found), found.metadata.needs_build) == (["tqdm", "rich", "six"], False)
+
+
+@pytest.mark.parametrize(
+    "code", ["R = ['six']\nR += more()", "R = []\nif linux: R.append('triton')\nR.append('six')"]
+)
+def test_a_list_that_grows_by_what_only_a_build_tells_is_left_to_it(read, code):
+    text = f"import setuptools\n{code}\nsetup(name='demo', install_requires=R)"
+    assert read({"setup.py": text}).metadata.needs_build
+
+
+def test_a_mended_line_keeps_its_marker_and_torch_its_version(read):
+    needs = ["pytorch==2.1.0", "sklearn==0.0", "PIL", "pywin32 @ file:///C:/x ; os_name == 'nt'"]
+    found = read({"setup.py": f"import setuptools\nsetup(name='demo', install_requires={needs})"})
+    assert lines(found) == ["torch==2.1.0", "scikit-learn", "pillow", "pywin32; os_name == 'nt'"]
+
+
+def test_a_version_that_a_notebook_checks_is_a_requirement(tmp_path):
+    cells = [{"cell_type": "code", "source": ["import timm\nassert timm.__version__ == '0.3.2'"]}]
+    (tmp_path / "demo.ipynb").write_text(json.dumps({"cells": cells}))
+    assert lines(read_repository(tmp_path)) == ["timm==0.3.2"]
+
+
+def test_a_script_is_parsed_once(read, monkeypatch):
+    parsed, parse = [], imports.parse_python
+    monkeypatch.setattr(imports, "parse_python", lambda text: parsed.append(text) or parse(text))
+    script = "import timm\nassert timm.__version__ == '0.9.1'"
+    assert (lines(read({"train.py": script})), parsed) == (["timm==0.9.1"], [script])

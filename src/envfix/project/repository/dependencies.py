@@ -7,7 +7,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from urllib.parse import urlsplit
-from urllib.request import url2pathname
 
 from packaging.utils import canonicalize_name
 
@@ -16,25 +15,38 @@ from envfix.catalog.packages import facts_of, torch_family
 from envfix.errors import InputError
 from envfix.model.plan import PlanChange
 from envfix.project.entries import Entry, Requirements, listing, unread_note
-from envfix.project.pip_format import parse_entry, rebased
+from envfix.project.markers import all_of, marked
+from envfix.project.pip_format import file_url_path, rebased, rewritten
 from envfix.project.repository.files import own_files, text_or_nothing
 from envfix.project.repository.imports import STANDARD_MODULES, ThirdPartyImport, find_module
 from envfix.project.repository.locks import find_lock
 from envfix.project.repository.package import ProjectMetadata
 from envfix.project.repository.readme import InstallStep, Readme
 from envfix.project.requirements import read_project, refuse_private_indexes, split_sections
+from envfix.project.specifiers import as_range
 
 _FILE = re.compile(
-    r"(.*/)?(.*req(uirement)?s?([-_.].*)?\.(txt|in)|(.*environment|env|conda)([-_.].*)?\.ya?ml)"
-    r"|requirements/.*\.(txt|in)",
+    r".*(requirement|(?<!f)req)s?([-_.].*)?\.(txt|in)"  # `word_freq.txt` is data
+    r"|requirements/.*\.(txt|in)"
+    r"|(.*/)?(.*environment|env|conda)([-_.].*)?\.ya?ml",
     re.IGNORECASE,
 )
 _MOST_FILES = 60
-_TOOLS = {"dev", "develop", "test", "tests", "testing", "doc", "docs", "lint", "ci", "build"}
+_PACKAGE_FILES = ("setup.py", "setup.cfg", "pyproject.toml")
+_DEVELOPMENT = {"dev", "develop", "test", "tests", "testing", "doc", "docs", "lint", "ci", "build"}
 _OTHER_MACHINES = {
     *("rocm", "amd", "xpu", "ipex", "intel", "npu", "ascend", "tpu", "hpu", "dml", "directml"),
-    *("mac", "macos", "osx", "apple", "mps", "win", "windows", "jetson", "colab", "cpu"),
+    *("mac", "macos", "osx", "apple", "mps", "win", "windows", "jetson", "colab"),
 }
+_IMPORT_NAMES = {
+    "sklearn": "sklearn",
+    "skimage": "skimage",
+    "cv2": "cv2",
+    "pil": "PIL",
+    "yaml": "yaml",
+    "pytorch": "torch",
+}
+"""Names that authors write for a package, each with the module that they mean."""
 
 
 class Dependencies:
@@ -55,7 +67,7 @@ class Dependencies:
             if p.suffix in (".txt", ".in", ".yml", ".yaml")
         }
         found = [p for p, name in relative.items() if name.count("/") < 3 and _FILE.fullmatch(name)]
-        self.rivals = sorted(found, key=self._rank)[:_MOST_FILES]
+        self._candidates = sorted(found, key=self._rank)[:_MOST_FILES]
         self._optional = metadata.requirements().optional
         self._choose(files)
 
@@ -65,41 +77,48 @@ class Dependencies:
         known = {entry.section for entry in self._optional}
         extras = [e for e in (step.extras if step else ()) if canonicalize_name(e) in known]
         extras = [extra for extra in extras if not any(self._unsuited(extra))]
-        for file in files:
-            path, sections = split_sections(file)
-            if path.name in ("setup.py", "setup.cfg", "pyproject.toml") and _same(
-                path.parent, self._root
-            ):
+        for path, sections in map(split_sections, files):
+            if path.name in _PACKAGE_FILES and _same(path.parent, self._root):
                 extras = sections
             else:
                 self._take_file(path, sections)
         own = self._metadata.requirements(extras)
         complete = own.entries and (find_lock(self._root) or (step and step.installs_project))
         if not files and step and self._suited(step.files):
-            plain = self._from_readme(step)
-            for entry in step.after_files:
-                wanted = entry in plain or entry.name in torch_family()
-                if wanted and entry.requirement and entry.requirement.specifier:
-                    self._take_line(entry)
-            for path in self._suited(step.files):
-                self._take_file(path)
+            self._take_files_of(step)
         elif not files and not complete:
-            near = [p for p in self.rivals if p.parent in (self._root, self._root / "requirements")]
-            usable = [p for p in self._suited(near) if p.suffix[1] != "y" or not own.entries]
-            for path in (p for p in usable if self._lists_something(p)):
-                self._take_file(path)
-                break
+            self._take_best_file(or_conda=not own.entries)
         self._take(own, f"{own.files[0]}{_bracketed(own.sections)}" if own.files else "")
-        if not any(part.entries for part in self._parts):
+        if not self.entries:
             step = step or next((s for s in steps if self._from_readme(s)), None)
-        # A README often gives the torch that the authors used, where the files leave it open.
-        pinned = {e.name for e in self.entries if e.requirement and e.requirement.specifier}
-        family = ([e for e in s.entries if e.name in torch_family() - pinned] for s in steps)
-        torch = next((f for f in family if any(e.name == "torch" for e in f)), [])
-        named = [*(self._from_readme(step) if step and not files else ()), *torch]
-        listed = {entry.name for entry in self.entries}
-        for entry in named:
-            if entry.name not in listed - (torch_family() - pinned):
+        self._take_readme_lines(self._from_readme(step) if step and not files else [])
+
+    def _take_files_of(self, step: InstallStep) -> None:
+        """A version that the README installs after a file wins over it, so it is taken first."""
+        plain = self._from_readme(step)
+        for entry in step.after_files:
+            if entry.specifier and (entry in plain or entry.name in torch_family()):
+                self._take_line(entry)
+        for path in self._suited(step.files):
+            self._take_file(path)
+
+    def _take_best_file(self, or_conda: bool) -> None:
+        near = [
+            p for p in self._candidates if p.parent in (self._root, self._root / "requirements")
+        ]
+        for path in self._suited(near):
+            if (or_conda or not _is_conda(path)) and _lists_something(path):
+                self._take_file(path)
+                return
+
+    def _take_readme_lines(self, lines: Sequence[Entry]) -> None:
+        """Those that add a package, and the authors' torch where the files leave it open."""
+        left_open = torch_family() - {entry.name for entry in self.entries if entry.specifier}
+        settled = {entry.name for entry in self.entries} - left_open
+        families = ([e for e in s.entries if e.name in left_open] for s in self._readme.steps)
+        torch = next((f for f in families if any(e.name == "torch" for e in f)), [])
+        for entry in (*lines, *torch):
+            if entry.name not in settled:
                 self._take_line(entry)
 
     @property
@@ -109,7 +128,7 @@ class Dependencies:
     def requirements(self) -> Requirements:
         found = Requirements.join(self._parts)
         refuse_private_indexes(found)
-        left = [str(p) for p in self.rivals if not any(_same(p, file) for file in found.files)]
+        left = [str(p) for p in self._candidates if not any(_same(p, file) for file in found.files)]
         left += sorted(
             {f"[{e.section}]" for e in self._optional if e.section not in found.sections}
         )
@@ -153,7 +172,7 @@ class Dependencies:
         for step in self._readme.steps:
             yield from map(_without_local_version, self._from_readme(step, every=True))
         yield from sorted(self._optional, key=lambda entry: self._unsuited(entry.section))
-        for path in self.rivals:
+        for path in self._candidates:
             yield from (rebased(entry, path.parent) for entry in self._read(path))
 
     def _from_readme(self, step: InstallStep, every: bool = False) -> list[Entry]:
@@ -175,17 +194,17 @@ class Dependencies:
         self._take(read_project(path, sections), f"{path}{_bracketed(sections)}")
 
     def _take(self, found: Requirements, source: str) -> None:
-        """Where two sources contradict each other, the earlier one stands."""
+        """Where two sources contradict each other, the earlier one wins."""
         earlier: dict[str | None, list[Entry]] = {}
         for entry in self.entries:
             earlier.setdefault(entry.name, []).append(entry)
         entries = []
         for entry in filter(None, map(self._corrected, found.entries)):
             same = earlier.get(entry.name, ())
-            if rival := next((other for other in same if _contradicts(other, entry)), None):
-                reason = f"{entry.origin} contradicts {rival.origin}, which stands"
+            if winner := next((other for other in same if _contradicts(other, entry)), None):
+                reason = f"{entry.origin} contradicts {winner.origin}, which takes precedence"
                 self.changes.append(
-                    PlanChange(str(entry.name), entry.written, rival.written, reason)
+                    PlanChange(str(entry.name), entry.written, winner.written, reason)
                 )
             elif all(other.line != entry.line for other in same):
                 entries.append(entry)
@@ -196,33 +215,26 @@ class Dependencies:
     def _corrected(self, entry: Entry) -> Entry | None:
         """Mend the lines that never worked on another machine than the author's."""
         entry = rebased(entry, self._root)
-        name, instead = entry.name or "", None
-        if entry.location and entry.location.startswith("file:"):
-            path = Path(url2pathname(urlsplit(re.sub(r"\[.*\]$", "", entry.location)).path))
-            if _same(path, self._root):
-                return None
-            if os.path.exists(path) or not entry.requirement:
-                return entry
+        name, path = entry.name or "", file_url_path(entry)
+        if path and _same(path, self._root):
+            return None
+        if not entry.requirement:
+            return entry
+        if path and not os.path.exists(path):
             instead, why = name, "its path exists only on the author's machine"
-        elif entry.location or not entry.requirement or is_well_known(name):
+        elif entry.location or is_well_known(name):
             return entry
         elif name in STANDARD_MODULES or name == "python":
-            why = "it is a part of Python"
-        elif instead := distribution_of(entry.requirement.name) or {"pytorch": "torch"}.get(name):
-            if name not in ("sklearn", "skimage", "cv2", "pil", "yaml", "pytorch"):
-                return entry
+            instead, why = "", "it is a part of Python"
+        elif instead := distribution_of(_IMPORT_NAMES.get(name, "")) or "":
             why = f"the package that provides it is {instead}"
         else:
             return entry
         reason = f"{entry.origin} asks for `{name}`, but {why}"
-        self.changes.append(PlanChange(name, name, instead, reason))
-        return replace(parse_entry(instead, entry.origin), place=entry.place) if instead else None
-
-    def _lists_something(self, path: Path) -> bool:
-        text = text_or_nothing(path)
-        if path.suffix[1] == "y":
-            return bool(re.search(r"(?m)^dependencies *:", text))
-        return "conda create --name" not in text and bool(re.search(r"(?m)^\s*[^#\s]", text))
+        self.changes.append(PlanChange(name, name, instead or None, reason))
+        # conda's `pytorch` has torch's versions, while `sklearn==0.0` is only a placeholder.
+        line = f"{instead}{entry.specifier}" if name == "pytorch" else instead
+        return rewritten(entry, marked(line, all_of([entry.marker]))) if instead else None
 
     def _read(self, path: Path) -> list[Entry]:
         """For a file that was not chosen, whose faults must not stop the rest."""
@@ -237,12 +249,10 @@ class Dependencies:
     def _unsuited(self, name: str) -> tuple[bool, bool]:
         """Whether a file or an extra is for another kind of machine, and for development."""
         words = set(re.findall(r"[a-z]+", name.lower()))
-        others = (
-            (_OTHER_MACHINES - {"cpu"}) | {"cuda", "gpu", "cu"} if self._cpu else _OTHER_MACHINES
-        )
-        return bool(words & (others - ({"win", "windows"} if os.name == "nt" else set()))), bool(
-            words & _TOOLS
-        )
+        others = _OTHER_MACHINES | ({"cuda", "gpu", "cu"} if self._cpu else {"cpu"})
+        if os.name == "nt":
+            others -= {"win", "windows"}
+        return bool(words & others), bool(words & _DEVELOPMENT)
 
     def _rank(self, path: Path) -> tuple[object, ...]:
         name = path.relative_to(self._root).as_posix().lower()
@@ -251,6 +261,17 @@ class Dependencies:
         plain = name in ("requirements.txt", "environment.yml", "environment.yaml")
         order = name != "requirements.txt", not plain, name.count("/"), not main, len(name), name
         return *self._unsuited(name), *order
+
+
+def _is_conda(path: Path) -> bool:
+    return path.suffix in (".yml", ".yaml")
+
+
+def _lists_something(path: Path) -> bool:
+    text = text_or_nothing(path)
+    if _is_conda(path):
+        return bool(re.search(r"(?m)^dependencies *:", text))
+    return "conda create --name" not in text and bool(re.search(r"(?m)^\s*[^#\s]", text))
 
 
 def _provides(entry: Entry, module: str) -> bool:
@@ -267,16 +288,14 @@ def _likely_name(entry: Entry) -> str:
 
 def _contradicts(earlier: Entry, later: Entry) -> bool:
     """Wherever the later one applies."""
-    if not (earlier.requirement and later.requirement) or earlier.marker:
-        return False
-    return earlier.requirement.specifier.is_disjoint(later.requirement.specifier)
+    return not earlier.marker and as_range(earlier.specifier).is_disjoint(as_range(later.specifier))
 
 
 def _without_local_version(entry: Entry) -> Entry:
     """A README's `+cu118` is an example, for the reader to adapt."""
     if entry.location or entry.name not in torch_family() or "+" not in entry.line:
         return entry
-    return replace(parse_entry(entry.line.partition("+")[0], entry.origin), place=entry.place)
+    return rewritten(entry, entry.line.partition("+")[0])
 
 
 def _same(one: Path, other: Path) -> bool:

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from envfix.project.entries import Place
 from envfix.project.repository.files import text_or_nothing
-from envfix.project.repository.statements import certain_statements, notebook_code
+from envfix.project.repository.statements import certain_statements, checks_a_version, notebook_code
 
 MAX_MODULES = 5000
 # Some Pythons that envfix builds for still have these.
@@ -61,7 +61,9 @@ def reached_imports(files: Sequence[Path], folders: Sequence[Path]) -> list[Thir
     """`files` ends with the script. Imports in a function, a `try` or an `if` are optional."""
     queue, seen, found = list(files), set(files), []
     for file in queue:
-        for node in _imports_in(file, text_or_nothing(file), file == files[-1]):
+        for node in imports_and_checks(file, as_main=file == files[-1]):
+            if not isinstance(node, (ast.Import, ast.ImportFrom)):
+                continue
             level = getattr(node, "level", 0)
             search = [Path(os.path.normpath(file / ("../" * level)))] if level else folders
             for module in _modules(node):
@@ -80,13 +82,21 @@ def reached_imports(files: Sequence[Path], folders: Sequence[Path]) -> list[Thir
     return found
 
 
+def imports_and_checks(file: Path, as_main: bool) -> list[ast.stmt]:
+    """The imports and the checks of a package's version that a file is certain to run."""
+    return _parsed(text_or_nothing(file), file.suffix == ".ipynb", as_main)
+
+
 @lru_cache(maxsize=MAX_MODULES)
-def _imports_in(file: Path, text: str, as_main: bool) -> list[ast.Import | ast.ImportFrom]:
-    if file.suffix == ".ipynb":
+def _parsed(text: str, is_notebook: bool, as_main: bool) -> list[ast.stmt]:
+    if is_notebook:
         with contextlib.suppress(ValueError, LookupError, TypeError, RecursionError):
             text = notebook_code(text)
-    statements = certain_statements(parse_python(text).body, as_main)
-    return [node for node in statements if isinstance(node, (ast.Import, ast.ImportFrom))]
+    return [
+        node
+        for node in certain_statements(parse_python(text).body, as_main)
+        if isinstance(node, (ast.Import, ast.ImportFrom)) or checks_a_version(node)
+    ]
 
 
 def _modules(node: ast.Import | ast.ImportFrom) -> Iterator[str]:

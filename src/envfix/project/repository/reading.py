@@ -1,23 +1,21 @@
 """All that `envfix setup` learns from a repository before it runs anything."""
 
 import os
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from envfix.errors import InputError
-from envfix.model.finding import Finding
 from envfix.project.discover import python_version_file
-from envfix.project.entries import Requirements, listing
+from envfix.project.entries import Requirements
 from envfix.project.repository.dependencies import Dependencies
 from envfix.project.repository.entry_points import EntryPoint, find_entry_points, named_entry
-from envfix.project.repository.files import text_or_nothing
 from envfix.project.repository.history import ProjectDate, project_date
 from envfix.project.repository.imports import ThirdPartyImport
 from envfix.project.repository.locks import find_lock, read_lock
 from envfix.project.repository.package import ProjectMetadata
 from envfix.project.repository.readme import read_readme
+from envfix.project.repository.submodules import check_submodules
 from envfix.project.repository.version_checks import checked_versions
 from envfix.project.requirements import read_requirements
 
@@ -73,17 +71,7 @@ def read_repository(
     # `--with` outranks what the project asks of the same package.
     names = {entry.name for entry in given.entries if entry.name}
     own = replace(own, entries=[entry for entry in own.entries if entry.name not in names])
-    submodules = re.findall(r"(?m)^\s*path\s*=\s*(.*\S)", text_or_nothing(root / ".gitmodules"))
-    folders_there = (p for p in submodules if os.path.isdir(root / p))
-    empty = [p for p in folders_there if set(os.listdir(root / p)) <= {".git"}]
-    fix = "run `git submodule update --init --recursive`, then `envfix setup` again"
-    for path in empty:
-        if any((root / path).resolve().as_uri() in str(entry.location) for entry in own.entries):
-            raise InputError(f"the project requires its submodule `{path}`, which is empty", fix)
-    if empty:
-        summary = f"these git submodules are empty, and were not read: {listing(empty)}"
-        note = Finding("empty-submodule", "library-missing", "warning", summary, fix)
-        own = replace(own, notes=[*own.notes, note])
+    own = replace(own, notes=[*own.notes, *check_submodules(root, own.entries)])
     python = readme.python and (readme.python[0], str(readme.python[1]))
     if version := python_version_file(root):
         python = version, str(root / ".python-version")

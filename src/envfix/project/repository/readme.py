@@ -124,6 +124,8 @@ def _read_install(
     for before, word in zip(["", *words], words, strict=False):
         if word in ("|", ">", "2>&1"):
             break
+        if re.fullmatch(r"-[A-Za-z]{2,}", before):  # as in `-qr`, where the last takes the value
+            before = f"-{before[-1]}"
         if word.startswith("-") or before in _TAKES_VALUE:
             continue
         if not tool.startswith("pip"):
@@ -132,8 +134,11 @@ def _read_install(
             if not found or not (name := conda_names()["torch_stack"].get(found[1])):
                 continue
             word = name + (f"=={found[2]}{found[3] or '.*'}" if found[2] else "")
-        if before in ("-r", "--requirement"):
+        # Many READMEs forget the `-r`. Anyone can publish a package named `requirements.txt`.
+        if before in ("-r", "--requirement") or word.endswith((".txt", ".in", ".yml", ".yaml")):
             step.files += [p / word for p in (folder, root) if os.path.isfile(p / word)][:1]
+        elif word in ("setup.py", "pyproject.toml"):
+            step.installs_project |= folder == root
         elif (own := re.fullmatch(r"\./?(?:\[(.*)\])?", word)) and folder == root:
             step.installs_project = True
             step.extras += re.findall(r"[^,\s]+", own[1] or "")
@@ -163,7 +168,6 @@ def _programs(command: str, root: Path, folder: Path) -> list[str]:
         if before in ("-m", "--module"):
             found.append(word)
         elif word.endswith(".py"):  # a later one is an argument, such as a configuration
-            return [*found, *(str(p / word) for p in (folder, root) if os.path.isfile(p / word))][
-                :2
-            ]
+            scripts = [str(p / word) for p in (folder, root) if os.path.isfile(p / word)]
+            return [*found, *scripts][:2]
     return found

@@ -17,6 +17,7 @@ from envfix.project.entries import Entry, Place, Requirements, listing, within_s
 from envfix.project.pip_format import parse_entry, read_file
 from envfix.project.pythons import pythons_in
 from envfix.project.repository.imports import parse_python
+from envfix.project.repository.statements import certain_statements
 from envfix.system.text import read_text
 
 _MAX_STEPS = 20_000
@@ -108,17 +109,22 @@ def _read_py(path: Path, call: SetupCall) -> bool:
             return value if isinstance(value := values.of(keywords[key]), kind) else kind()
         return kind()
 
-    def listed(node: ast.expr, extra: str) -> Requirements | None:
-        try:
+    def written_out(node: ast.expr, extra: str) -> Requirements | None:
+        with contextlib.suppress(_UnknownError, TypeError):
             lines = values.of(node)
             lines = lines.split("\n") if isinstance(lines, str) else lines
             if lines and all(isinstance(line, str) for line in lines):
                 places = [Place(path, values.lines.get(line, node.lineno)) for line in lines]
                 return _from_lines(list(zip(places, lines, strict=True)), extra)
-        except (_UnknownError, TypeError):
-            pass
-        if files := values.files(node, path.parent):
-            return _from_files(files, extra)
+        return None
+
+    def listed(node: ast.expr, extra: str) -> Requirements | None:
+        if whole := written_out(node, extra):
+            return whole
+        terms = values.terms(node)
+        if files := [file for term in terms for file in values.files(term, path.parent)]:
+            rest = filter(None, (written_out(term, extra) for term in terms))
+            return Requirements.join([*rest, _from_files(list(dict.fromkeys(files)), extra)])
         return Requirements() if isinstance(node, ast.List) and not node.elts else None
 
     call.name = known("name", str) or call.name
@@ -155,6 +161,18 @@ def _last_name(node: ast.expr) -> str:
     return node.attr if isinstance(node, ast.Attribute) else getattr(node, "id", "")
 
 
+def _addition(statement: ast.AST) -> tuple[str, ast.expr | None]:
+    """The name of the list that a statement makes longer, and the list that it adds."""
+    match statement:
+        case ast.AugAssign(ast.Name(name), ast.Add(), more) | ast.Expr(
+            ast.Call(ast.Attribute(ast.Name(name), "extend"), [more])
+        ):
+            return name, more
+        case ast.Expr(ast.Call(ast.Attribute(ast.Name(name), "append"), [item])):
+            return name, ast.copy_location(ast.List([item], ast.Load()), item)
+    return "", None
+
+
 class _UnknownError(Exception):
     """Only running the file would tell this value."""
 
@@ -178,6 +196,27 @@ class _Values:
                 self._bind(node.targets[0], node.value)
             elif isinstance(node, ast.AnnAssign) and node.value:
                 self._bind(node.target, node.value)
+        self._follow_additions(certain_statements(tree.body, as_main=True))
+
+    def _follow_additions(self, statements: Sequence[ast.stmt]) -> None:
+        """Make a sum of each list that grows. What an `if` adds is optional, unless the list
+        starts empty: then, as with a loop, only running the file would tell.
+        """
+        empty = {n for n, (first, *_) in self._sources.items() if getattr(first, "elts", 1) == []}
+        for outer in statements:
+            for node in ast.walk(outer) if isinstance(outer, (ast.For, ast.If)) else [outer]:
+                name, more = _addition(node)
+                sources = self._sources.get(name, [])
+                if not (more and sources and isinstance(sources[0], ast.expr)):
+                    continue
+                if isinstance(outer, ast.If) and name not in empty:
+                    continue
+                if isinstance(outer, (ast.For, ast.If)):
+                    # A call has no known value, but the files that it names are still found.
+                    more = ast.Call(
+                        outer.iter if isinstance(outer, ast.For) else outer.test, [], []
+                    )
+                sources[0] = ast.BinOp(sources[0], ast.Add(), more)
 
     def _bind(self, target: ast.expr, value: ast.expr) -> None:
         if isinstance(target, ast.Subscript):
@@ -210,6 +249,15 @@ class _Values:
             if isinstance(left, list) and isinstance(right, list):
                 return left + right
         raise _UnknownError
+
+    def terms(self, node: ast.expr) -> list[ast.expr]:
+        """The parts of a sum, or else the expression itself."""
+        terms = []
+        source = self._sources.get(node.id, [node])[0] if isinstance(node, ast.Name) else node
+        while isinstance(source, ast.BinOp) and isinstance(source.op, ast.Add):
+            terms.append(source.right)
+            node = source = source.left
+        return [node, *reversed(terms)]
 
     def items(self, node: ast.AST | None) -> Iterator[tuple[str, ast.expr]]:
         """The keys of a dictionary, each with its value's expression."""

@@ -11,9 +11,8 @@ from packaging.version import InvalidVersion, Version
 from envfix.catalog.imports import distribution_of
 from envfix.project.entries import Entry, Place
 from envfix.project.pip_format import parse_entry
-from envfix.project.repository.files import text_or_nothing
-from envfix.project.repository.imports import parse_python
-from envfix.project.repository.statements import certain_statements, checks_a_version
+from envfix.project.repository.imports import imports_and_checks
+from envfix.project.repository.statements import checks_a_version
 
 _SIGNS = {ast.Eq: "==", ast.GtE: ">=", ast.Gt: ">", ast.LtE: "<=", ast.Lt: "<", ast.NotEq: "!="}
 
@@ -21,7 +20,7 @@ _SIGNS = {ast.Eq: "==", ast.GtE: ">=", ast.Gt: ">", ast.LtE: "<=", ast.Lt: "<", 
 def checked_versions(scripts: Iterable[Path]) -> Iterator[Entry]:
     """A requirement for each check of a well-known package."""
     for script in scripts:
-        statements = certain_statements(parse_python(text_or_nothing(script)).body, as_main=True)
+        statements = imports_and_checks(script, as_main=True)
         modules = {
             alias.asname or alias.name: getattr(node, "module", None) or alias.name
             for node in statements
