@@ -86,7 +86,6 @@ def test_the_date_never_costs_a_project_that_works_today(author, pypi):
 
 
 @pytest.mark.slow
-@pytest.mark.slow
 @pytest.mark.parametrize(("script", "jars_version"), [("import jars", "3.0"), ("", "2.1")])
 def test_a_requirement_that_no_program_imports_moves_only_what_the_project_does_not_use(
     author, pypi, jars, script, jars_version
@@ -331,3 +330,68 @@ def test_a_lock_that_the_requirements_file_overrules_is_no_change(author, jars):
     result = author.setup(*OWN).ok()
     assert (result.json["pins"], changes(result)) == ({"jars": "2.0"}, {})
     assert "uv.lock" in result.json["sources"]
+
+
+@pytest.fixture
+def audiocraft(pypi):
+    """It pins torch, while the packages around it take any."""
+    pypi.add_torch("1.12.1", "2.1.0", "2.2.1", "2.8.0")
+    for name in ("first", "last"):
+        pypi.release(name, "1.0", "2024-01-01", requires=["torch>=1"])
+    return lambda torch: pypi.release("audiocraft", "1.2", "2024-01-01", requires=[torch])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("host", "torch"), [(RTX_5090, "2.1.0"), (A100, "1.12.1")])
+@pytest.mark.parametrize("listed", ["first\naudiocraft\nlast\ntorch", "first\naudiocraft==1.2"])
+def test_a_dependency_that_pins_a_torch_which_does_not_fit_is_named(
+    author, audiocraft, host, torch, listed
+):
+    audiocraft(f"torch=={torch}")
+    author.commit("2024-06-01", requirements_txt=listed, train_py="import audiocraft")
+    result = author.setup(*OWN, host=host)
+    assert result.code == 1
+    message = result.json["error"]["message"]
+    assert message.startswith("audiocraft (requirements.txt:2) requires a version of torch")
+    assert f"`torch=={torch}`" in message
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("torch", "script"),
+    [
+        ("torch==2.2.1", "import settings"),
+        ("torch==2.2.1", "from torch import newer"),
+        ("torch", "from torch import newer"),
+    ],
+)
+def test_a_dependency_that_holds_torch_back_is_named_when_an_import_fails(
+    author, audiocraft, torch, script
+):
+    audiocraft("torch==2.1.0")
+    listed, settings = f"first\naudiocraft\n{torch}", "raise AttributeError('no such setting')"
+    author.commit("2024-06-01", requirements_txt=listed, train_py=script, settings_py=settings)
+    result = author.setup(*OWN, host=A100)
+    assert (result.code, result.json["pins"]["torch"]) == (1, "2.1.0")
+    cause, finding = "audiocraft 1.2 requires `torch==2.1.0`", result.json["findings"][0]
+    assert cause in finding["summary"]
+    assert "audiocraft" in finding["fix"]["text"]
+    if torch != "torch":
+        reason = f"requirements.txt:3 asks for `torch==2.2.1`, but {cause}"
+        assert result.json["changes"][0]["reason"] == reason
+
+
+@pytest.mark.slow
+def test_a_version_check_with_a_message_of_its_own_gets_its_line_named(author, pypi):
+    pypi.release("timm", "0.4.12", "2021-07-01", "__version__ = '0.4.12'")
+    author.commit("2022-01-01", train_py='import timm\nassert timm.__version__ == "0.3.2", "old"')
+    result = author.setup(*OWN, "--with", "timm==0.4.12")
+    assert result.json["findings"][0]["fix"]["text"].endswith("change train.py:2")
+
+
+@pytest.mark.slow
+def test_a_command_is_not_taken_for_another_whose_name_starts_alike(author):
+    toml = '[project]\nname = "demo"\nscripts.act = "demo:main"\n[tool.uv]\npackage = false\n'
+    author.commit("2023-01-01", pyproject_toml=toml, demo_py="")
+    detail = author.setup(*OWN).json["imports"][0]["detail"]
+    assert detail == "the command `act` is not installed"

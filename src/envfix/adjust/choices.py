@@ -1,23 +1,22 @@
 """What `setup` has decided so far, and the requirements that follow from it."""
 
 import os
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from datetime import date
 from pathlib import Path
 
-from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
 from envfix.catalog.imports import distribution_of
 from envfix.catalog.packages import torch_family
 from envfix.catalog.release_dates import release_dates
 from envfix.model.plan import PlanChange
-from envfix.model.versions import release_of
 from envfix.project.entries import Entry, Requirements
-from envfix.project.pip_format import parse_entry
+from envfix.project.pip_format import parse_entry, unversioned
 from envfix.project.repository.files import own_files
 from envfix.project.repository.reading import Repository
+from envfix.project.specifiers import exact_version
 from envfix.solver.as_of import AsOf
 
 
@@ -38,24 +37,34 @@ class Choices:
     day: date
     python: str
     additions: tuple[Addition, ...] = ()
-    loosened: tuple[tuple[str, str], ...] = ()
-    """The packages whose pins in the project no longer bind, each with the reason."""
-    left_out: tuple[tuple[str, str], ...] = ()
+    loosened: Mapping[str, str] = field(default_factory=dict)
+    """The packages whose pins in the project no longer bind, each with the reason. The reason is
+    empty if all that is known is that the lock failed."""
+    left_out: Mapping[str, str] = field(default_factory=dict)
+    """The requirements that are not installed, each with the reason."""
     import_paths: tuple[Path, ...] = ()
+    """The project's folders that the venv adds to `sys.path`."""
     installs_project: bool = True
-    dates_builds: bool = True
+    dated_build_tools: bool = True
     remarks: tuple[PlanChange, ...] = ()
+
+    def loosening(self, reasons: Mapping[str, str]) -> "Choices":
+        """A package that was loosened before keeps its reason."""
+        return replace(self, loosened={**reasons, **self.loosened})
+
+    def leaving_out(self, reasons: Mapping[str, str]) -> "Choices":
+        return replace(self, left_out={**reasons, **self.left_out})
 
     def adding(self, *additions: Addition) -> "Choices":
         return replace(self, additions=(*self.additions, *additions))
 
     def requirements(self, repository: Repository) -> Requirements:
-        own, left_out = repository.requirements, dict(self.left_out)
+        own = repository.requirements
         # A limit on another package's dependency must not keep it there once nothing needs it.
         limits = [a.entry for a in self.additions if a.old and a.entry.name not in torch_family()]
-        entries = [*map(self._as_held, own.entries)]
+        entries = [*map(self._in_force, own.entries)]
         entries += [
-            a.entry if a.old else self._as_held(a.entry)
+            a.entry if a.old else self._in_force(a.entry)
             for a in self.additions
             if a.entry not in limits
         ]
@@ -63,38 +72,34 @@ class Choices:
             entries.append(parse_entry("-e .", str(repository.root), base=repository.root))
         return replace(
             own,
-            entries=[entry for entry in entries if entry.name not in left_out],
-            constraints=[*map(self._as_held, own.constraints), *limits],
+            entries=[entry for entry in entries if entry.name not in self.left_out],
+            constraints=[*map(self._in_force, own.constraints), *limits],
         )
 
     def pins(self, repository: Repository) -> list[Entry]:
         """The project's lines that limit a version. Those of `--with` are the user's, and hold."""
         own = repository.requirements
         entries = [*own.entries, *own.constraints, *(a.entry for a in self.additions if not a.old)]
-        return [e for e in entries if e.place and e.requirement and e.requirement.specifier]
+        return [e for e in entries if e.place and e.specifier]
 
     def as_of(self, repository: Repository) -> AsOf:
         preferred = dict(repository.locked)
         for entry in self.pins(repository):
-            if entry.name in dict(self.loosened) and (version := _wanted(entry, self.day)):
+            if entry.name in self.loosened and (version := _wanted(entry, self.day)):
                 preferred[str(entry.name)] = (version,)
         return AsOf(self.day, preferred)
 
-    def _as_held(self, entry: Entry) -> Entry:
-        if not (entry.place and entry.requirement and entry.name in dict(self.loosened)):
-            return entry
-        extras = f"[{','.join(sorted(entry.requirement.extras))}]" * bool(entry.requirement.extras)
-        line = f"{entry.name}{extras}" + (f" ; {entry.marker}" if entry.marker else "")
-        return replace(parse_entry(line, entry.origin), written=entry.written, place=entry.place)
+    def _in_force(self, entry: Entry) -> Entry:
+        if entry.place and entry.requirement and entry.name in self.loosened:
+            return replace(unversioned(entry), written=entry.written)
+        return entry
 
 
 def _wanted(entry: Entry, day: date) -> str | None:
     """The release that a pin stood for."""
-    specifier = entry.requirement.specifier if entry.requirement else SpecifierSet()
-    exact = [s.version for s in specifier if s.operator == "==" and "*" not in s.version]
-    if exact:
-        return str(release_of(exact[0]))
-    allowed: list[Version] = list(specifier.filter(release_dates(str(entry.name))))
+    if exact := exact_version(entry):
+        return exact.public
+    allowed: list[Version] = list(entry.specifier.filter(release_dates(str(entry.name))))
     return next(map(str, AsOf(day).ordered(str(entry.name), allowed)), None)
 
 

@@ -3,7 +3,8 @@
 import contextlib
 import os
 import re
-from collections.abc import Callable, Iterator, Sequence
+from bisect import bisect_left
+from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from datetime import date
@@ -22,12 +23,14 @@ from envfix.index.http import AbsentError
 from envfix.index.pages import project_page
 from envfix.index.settings import Indexes
 from envfix.index.uv import BuildFailedError
+from envfix.model.finding import UnfitError
 from envfix.model.host import Host
-from envfix.model.plan import Package, Plan, PlanChange
-from envfix.model.versions import release_of, within
+from envfix.model.plan import Package, Plan, ProjectRecord
+from envfix.model.versions import release_of
 from envfix.project import markers
 from envfix.project.entries import Entry
 from envfix.project.repository.reading import Repository
+from envfix.project.specifiers import lower_bounds
 from envfix.skew.releases import ReleaseReader
 from envfix.solver import planner
 from envfix.solver.as_of import python_day
@@ -35,10 +38,10 @@ from envfix.solver.build_choices import BuildChoices
 from envfix.solver.choose import Request, best_build
 from envfix.solver.cutoffs import Cutoffs
 from envfix.solver.dated import compiled_packages, has_wheel, lock_dated, with_dated_builds
-from envfix.system.secrets import redact
 
 _OTHER_PYTHONS = 3
 _MOST_PINS_RESTORED = 10
+_EMPTY_LOCK = 'lock-version = "1.0"\ncreated-by = "envfix"\npackages = []\n'
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,17 @@ class Locked:
     choices: Choices
     plan: Plan
     pylock: str
+
+    def broken_pins(self, repository: Repository) -> list[Entry]:
+        """The project's pins that this lock does not meet."""
+        host, pins = self.plan.hosts[0], self.plan.stack.pins
+        where = markers.environment(host.os, host.arch, self.plan.python)
+        return [
+            entry
+            for entry in self.choices.pins(repository)
+            if entry.name in pins and markers.holds(entry.marker, where)
+            if not entry.specifier.contains(pins[str(entry.name)], prereleases=True)
+        ]
 
 
 class ProjectLocker:
@@ -78,7 +92,7 @@ class ProjectLocker:
     ) -> Locked:
         """Choose the Python too. Another Python is a smaller change than another version."""
         pythons = self._with_torch_first(choices, pythons, declared)
-        best = next((python for python in pythons if self.interpreters.get(python)), pythons[0])
+        best = next((python for python in pythons if self.interpreters.obtain(python)), pythons[0])
         choices = replace(choices, python=best)
         # For a Python that came out after the day, every package would have to be compiled.
         latest = max(choices.day, python_day(best))
@@ -96,7 +110,7 @@ class ProjectLocker:
             for python in (p for p in others if not allowed or p in allowed):
                 with contextlib.suppress(RefusalError):
                     locked = self.lock(replace(choices, python=python), previous)
-                    if self.interpreters.get(python):
+                    if self.interpreters.obtain(python):
                         return locked
             locked = self.lock_loosening(choices, previous)
         return locked if declared else self._with_more_wheels(locked, others, previous)
@@ -108,7 +122,7 @@ class ProjectLocker:
         names = {entry.name for entry in choices.requirements(self.repository).entries}
         if len(pythons) == 1 or names.isdisjoint(("torch", *companions())):
             return list(pythons)
-        loose = replace(choices, loosened=tuple((name, "") for name in self._gpu_pins(choices)))
+        loose = choices.loosening(dict.fromkeys(self._gpu_pins(choices), ""))
         as_of, fitting = loose.as_of(self.repository), {}
         for python in pythons:
             if build := best_build(self._request(replace(loose, python=python))):
@@ -117,13 +131,13 @@ class ProjectLocker:
                     return list(pythons)
         order = as_of.ordered("torch", fitting.values())
         allowed = self.repository.requirements.pythons or pythons
-        return sorted(fitting, key=lambda p: (p not in allowed, order.index(fitting[p]))) or list(
-            pythons
-        )
+        ranked = sorted(fitting, key=lambda p: (p not in allowed, order.index(fitting[p])))
+        return ranked or list(pythons)
 
     def _with_more_wheels(
         self, locked: Locked, pythons: Sequence[str], previous: Plan | None
     ) -> Locked:
+        """Take a nearby Python if fewer packages must be compiled for it."""
         cutoffs = self.cutoffs(locked.choices)
         releases = [
             release
@@ -140,10 +154,8 @@ class ProjectLocker:
         for python in sorted(filter(served.get, served), key=lambda python: -served[python]):
             with contextlib.suppress(RefusalError):
                 other = self.lock(replace(locked.choices, python=python), previous)
-                fewer = len(compiled_packages(other.plan, self.cutoffs(other.choices))) < len(
-                    releases
-                )
-                if fewer and self.interpreters.get(python):
+                compiled = compiled_packages(other.plan, self.cutoffs(other.choices))
+                if len(compiled) < len(releases) and self.interpreters.obtain(python):
                     return other
         return locked
 
@@ -151,15 +163,9 @@ class ProjectLocker:
         """With the project's pins as the choices have them."""
         requirements, cutoffs = choices.requirements(self.repository), self.cutoffs(choices)
         if not requirements.entries:
-            plan = replace(
-                planner.choose_plan(self._request(choices), requirements),
-                findings=tuple(requirements.notes),
-            )
-            return Locked(
-                choices,
-                replace(plan, as_of=choices.day),
-                'lock-version = "1.0"\ncreated-by = "envfix"\npackages = []\n',
-            )
+            plan = planner.choose_plan(self._request(choices), requirements)
+            plan = replace(plan, findings=tuple(requirements.notes), as_of=choices.day)
+            return Locked(choices, plan, _EMPTY_LOCK)
         plan, pylock = lock_dated(
             self._request(choices),
             requirements,
@@ -189,20 +195,18 @@ class ProjectLocker:
             refusal = error
         fits = best_build(self._request(choices))
         machine = self.hosts[0].gpu_summary if len(self.hosts) == 1 else "all the hosts"
-        no_fit = (
-            f"no torch that goes with it fits {machine}" + " on the default index" * self._pypi_only
-        )
-        no_lock = f"no set of packages for Python {choices.python} can be locked with it"
+        index = " on the default index" if self._pypi_only else ""
+        no_fit = f"no build of torch{index} works with that and fits {machine}"
         unmended = replace(choices, additions=tuple(a for a in choices.additions if not a.old))
         pins_fit = fits or best_build(self._request(unmended))
-        tied = dict.fromkeys(self._gpu_pins(choices), (why or no_lock) if pins_fit else no_fit)
+        tied = dict.fromkeys(self._gpu_pins(choices), why if pins_fit else no_fit)
         tried = [choices]
         # An undeclared import is worth no pin until its absence has made an entry point fail.
         needed = tuple(
             a for a in choices.additions if not a.module or a.entry.name in torch_family()
         )
         bare = [replace(choices, additions=needed)] if fits else []
-        for attempt in chain(bare, self._looser(choices, tied, why or no_lock)):
+        for attempt in chain(bare, self._looser(choices, tied, why)):
             if attempt in tried:
                 continue
             tried.append(attempt)
@@ -212,10 +216,12 @@ class ProjectLocker:
                 raise
             except RefusalError as error:
                 refusal = error
-        raise self.naming_lines(refusal, choices)
+        # With `why`, the caller goes on to its next remedy, and nobody sees this refusal.
+        raise self.naming_lines(refusal if why else self._blaming(refusal, tried[-1]), choices)
 
     def _looser(self, choices: Choices, tied: dict[str, str], why: str) -> Iterator[Choices]:
-        choices = replace(choices, loosened=tuple({**tied, **dict(choices.loosened)}.items()))
+        """Give up the `tied` pins, then the packages that the index lacks, then every pin."""
+        choices = choices.loosening(tied)
         yield choices
         own = [e for e in self.repository.requirements.entries if e.place and not e.location]
         with ThreadPoolExecutor(8) as pool:
@@ -229,7 +235,7 @@ class ProjectLocker:
                 and e.name not in tied
                 and not self._has_prereleases(str(e.name))
             }
-            choices = replace(choices, left_out=tuple({**absent, **dict(choices.left_out)}.items()))
+            choices = choices.leaving_out(absent)
             yield choices
         # A version beyond all that the index has is a mistake, or needs another index.
         pins = {
@@ -237,10 +243,7 @@ class ProjectLocker:
             for e in choices.pins(self.repository)
             if not _is_beyond(e, [r.version for r in pages[str(e.name)]])
         }
-        yield replace(
-            choices,
-            loosened=tuple({**dict.fromkeys(sorted(pins), why), **dict(choices.loosened)}.items()),
-        )
+        yield choices.loosening(dict.fromkeys(sorted(pins), why))
 
     def _has_prereleases(self, name: str) -> bool:
         with contextlib.suppress(AbsentError):
@@ -250,35 +253,60 @@ class ProjectLocker:
     def _with_fewest_loosened(
         self, locked: Locked, before: Choices, previous: Plan | None
     ) -> Locked:
-        def needed(locked: Locked) -> Locked:
-            broken = {e.name for e in self._broken_pins(locked)} | dict(before.loosened).keys()
-            kept = tuple(pair for pair in locked.choices.loosened if pair[0] in broken)
-            return replace(locked, choices=replace(locked.choices, loosened=kept))
+        """Put back each pin that was loosened since `before` and can hold after all."""
 
-        locked = needed(locked)
-        new = [name for name, _ in locked.choices.loosened if name not in dict(before.loosened)]
+        def keeping(locked: Locked, names: Collection[str | None]) -> Choices:
+            loosened = {n: why for n, why in locked.choices.loosened.items() if n in names}
+            return replace(locked.choices, loosened=loosened)
+
+        def tightened(locked: Locked) -> Locked:
+            broken = {entry.name for entry in locked.broken_pins(self.repository)}
+            return replace(locked, choices=keeping(locked, {*broken, *before.loosened}))
+
+        locked = tightened(locked)
+        new = [name for name in locked.choices.loosened if name not in before.loosened]
         for name in new[:_MOST_PINS_RESTORED] if len(new) > 1 else ():
-            rest = tuple(pair for pair in locked.choices.loosened if pair[0] != name)
+            others = keeping(locked, locked.choices.loosened.keys() - {name})
             with contextlib.suppress(RefusalError):
-                locked = needed(self.lock(replace(locked.choices, loosened=rest), previous))
+                locked = tightened(self.lock(others, previous))
         return locked
-
-    def _broken_pins(self, locked: Locked) -> list[Entry]:
-        host, pins = self.hosts[0], locked.plan.stack.pins
-        where = markers.environment(host.os, host.arch, locked.plan.python)
-        return [
-            entry
-            for entry in locked.choices.pins(self.repository)
-            if entry.requirement and entry.name in pins and markers.holds(entry.marker, where)
-            if not entry.requirement.specifier.contains(pins[str(entry.name)], prereleases=True)
-        ]
 
     def _gpu_pins(self, choices: Choices) -> list[str]:
         names = (str(entry.name) for entry in choices.pins(self.repository))
         tied = {"torch", "triton", *companions(), *source_packages()}
         return sorted({name for name in names if name in tied or name.startswith("nvidia-")})
 
+    def _blaming(self, refusal: RefusalError, choices: Choices) -> RefusalError:
+        """If a requirement brings a torch that does not fit, name it. uv does not say which one
+        set the limit, so this finds the first with which the lock fails in that way.
+        """
+        if not (_no_torch_fits(refusal) and best_build(self._request(choices))):
+            return refusal
+        entries = choices.requirements(self.repository).entries
+        suspects = {e.name: e for e in entries if e.name and e.name not in torch_family()}
+        names = list(suspects)
+
+        def fails_with(count: int) -> bool:
+            try:
+                self.lock(choices.leaving_out(dict.fromkeys(names[count:], "")), None)
+            except RefusalError as error:
+                return _no_torch_fits(error)
+            return False
+
+        self._progress("Looking for the requirement that needs this torch")
+        if not (count := bisect_left(range(len(names)), True, key=fails_with)):
+            return refusal
+        entry = suspects[names[count - 1]]
+        return RefusalError(
+            f"{entry.name} ({entry.origin}) requires a version of torch that cannot be used here: "
+            f"{refusal.message}",
+            f"{refusal.hint}\nor remove {entry.name} from {entry.origin}, and install it yourself "
+            "afterwards with `--no-deps`",
+            refusal.details,
+        )
+
     def naming_lines(self, refusal: RefusalError, choices: Choices) -> RefusalError:
+        """Add the project's lines for the packages that uv's explanation mentions."""
         words = set(re.findall(r"(?<![.\w])[a-z0-9][\w-]*", refusal.message.lower()))
         entries = [e for e in choices.requirements(self.repository).entries if e.name in words]
         lines = "".join(f"\n  {entry.origin}: {entry.written}" for entry in entries[:8])
@@ -292,75 +320,38 @@ class ProjectLocker:
         )
         return replace(request, as_of=choices.as_of(self.repository))
 
-    def relative(self, folder: Path) -> str:
+    def _relative(self, folder: Path) -> str:
         """As a plan holds it: from the plan's folder to the project's, and on from there."""
         root = self.repository.root.resolve()
         inner = os.path.relpath(folder.resolve(), root)
         return Path(os.path.relpath(root, self._out.resolve()), inner).as_posix()
 
     def installable(self, locked: Locked) -> Locked:
-        """With the project's own package, the build tools of the date, and every change."""
+        """With the project's own package, its record, and the build tools of the date."""
         choices, plan, pylock = locked.choices, locked.plan, locked.pylock
         metadata = self.repository.metadata
-        if (
-            choices.installs_project
-            and metadata.is_package
-            and metadata.name
-            and not metadata.needs_build
-        ):
-            own = Package(metadata.name, None, path=self.relative(metadata.root), editable=True)
+        unlocked = choices.installs_project and metadata.is_package and not metadata.needs_build
+        if unlocked and metadata.name:
+            own = Package(metadata.name, None, path=self._relative(metadata.root), editable=True)
             plan = replace(plan, packages=(*(p for p in plan.packages if p.name != own.name), own))
             pylock = _with_project(pylock, own)
-        if choices.dates_builds:
+        if choices.dated_build_tools:
             plan = with_dated_builds(plan, self.cutoffs(choices))
-        changes = {c.package: c for c in (*plan.changes, *self._changes(locked))}
-        listed = (*self.repository.dependencies.changes, *choices.remarks, *changes.values())
-        return Locked(choices, replace(plan, changes=listed), pylock)
+        record = ProjectRecord(
+            path=self._relative(metadata.root),
+            entry_points=tuple(entry.name for entry in self.repository.entry_points),
+            import_paths=tuple(dict.fromkeys(map(self._relative, choices.import_paths))),
+        )
+        return Locked(choices, replace(plan, project=record), pylock)
 
-    def _pinned_otherwise(self, choices: Choices) -> Iterator[str]:
-        """The packages whose version in the project's lock its own dependency files rule out."""
-        for entry in choices.pins(self.repository):
-            versions = self.repository.locked.get(str(entry.name), ())
-            if entry.requirement and not any(entry.requirement.specifier.filter(versions, True)):
-                yield str(entry.name)
 
-    def _changes(self, locked: Locked) -> Iterator[PlanChange]:
-        """A later one says more about a package than an earlier one."""
-        choices, pins = locked.choices, locked.plan.stack.pins
-        # NVIDIA's libraries follow from torch, and a dependency file outranks the lock.
-        torch = locked.plan.stack.torch
-        explained = {*(torch.pins if torch else ()), *self._pinned_otherwise(choices)}
-        for name, versions in self.repository.locked.items():
-            if name not in pins or name in explained:
-                continue
-            if not any(release_of(pins[name]) == Version(v) for v in versions):
-                reason = f"the version in {self.repository.lock} does not fit the GPU or the rest"
-                yield PlanChange(name, versions[-1], pins[name], reason)
-        first: dict[str, str | None] = {}
-        for addition in choices.additions:
-            written = redact(addition.entry.written)
-            name = addition.entry.name or written
-            first[name] = first.get(name) or addition.old
-            if name in pins or not addition.old:
-                yield PlanChange(name, first[name], pins.get(name, written), addition.reason)
-        for entry in self._broken_pins(locked):
-            name = str(entry.name)
-            reason = (
-                f"{entry.origin} asks for `{entry.written}`, but {dict(choices.loosened).get(name)}"
-            )
-            asked = str(entry.requirement and entry.requirement.specifier).removeprefix("==")
-            yield PlanChange(name, asked, pins[name], reason)
-        for name, reason in choices.left_out:
-            yield PlanChange(name, name, None, reason)
+def _no_torch_fits(refusal: RefusalError) -> bool:
+    return isinstance(refusal, UnfitError) and "rejected" in refusal.details
 
 
 def _is_beyond(entry: Entry, versions: Sequence[Version]) -> bool:
-    newest = max(versions, default=None)
-    specifier = entry.requirement.specifier if entry.requirement else ()
-    floors = [
-        s.version.removesuffix(".*") for s in specifier if s.operator in ("==", ">=", ">", "~=")
-    ]
-    return bool(newest) and any(not within(floor, f"<={newest}") for floor in floors)
+    floors = (release_of(str(floor)) for floor in lower_bounds(entry))
+    return bool(versions) and any(floor > max(versions) for floor in floors)
 
 
 def _with_project(pylock: str, own: Package) -> str:

@@ -1,18 +1,24 @@
 """Write what the search found into the plan."""
 
 import os
+import re
 from dataclasses import replace
 
+from packaging.specifiers import SpecifierSet
+
+from envfix.adjust.changes import ruling_out
 from envfix.adjust.proof import ImportCheck
-from envfix.adjust.search import MAX_INSTALLS, MAX_REQUIREMENTS_IMPORTED, Attempt
+from envfix.adjust.search import MAX_INSTALLS, Attempt, requirements_to_import
 from envfix.catalog.imports import distribution_of, is_known_module
+from envfix.environment.inventory import Inventory
 from envfix.model.finding import Category, Finding, worst_first
 from envfix.model.plan import Plan
+from envfix.model.versions import parse_version
 from envfix.project.repository.reading import Repository
 
 
 def with_outcome(
-    plan: Plan, attempt: Attempt, repository: Repository, inputs: str, gave_up: bool
+    plan: Plan, attempt: Attempt, repository: Repository, installed: Inventory, inputs: str
 ) -> Plan:
     """`inputs` is a digest of what the plan was made from."""
     assert plan.project
@@ -20,7 +26,7 @@ def with_outcome(
     for check in attempt.checks:
         if check.status == "fail":
             causes.setdefault(check.cause, []).append(check)
-    findings = [_failure(checks, repository, gave_up) for checks in causes.values()]
+    findings = [_failure(checks, attempt, repository, installed) for checks in causes.values()]
     for check in attempt.others:
         if check.status == "fail":
             summary = f"the requirement {check.name} does not import: {check.detail}"
@@ -36,8 +42,7 @@ def with_outcome(
         findings.append(Finding("project-date", "unknown", "note", summary, fix))
     # The next install imports what is requested, so it must hold only what imported here.
     failed = {name for check in attempt.others for name in check.name.split(", ")}
-    entries = repository.requirements.entries
-    proved = {e.name for e in entries if not e.place or len(entries) <= MAX_REQUIREMENTS_IMPORTED}
+    proved = {entry.name for entry in requirements_to_import(repository)}
     packages = tuple(replace(p, requested=p.name in proved - failed) for p in plan.packages)
     libraries = (
         name for check in attempt.failures if check.library for name in check.library.packages
@@ -58,10 +63,36 @@ def _category(check: ImportCheck) -> Category:
     return "unknown" if check.in_package else "user-code"
 
 
-def _failure(checks: list[ImportCheck], repository: Repository, gave_up: bool) -> Finding:
+def _holding_back(
+    check: ImportCheck, attempt: Attempt, repository: Repository, installed: Inventory
+) -> dict[str, str]:
+    """The installed packages whose own pins may be behind a failure, as `ruling_out` gives them."""
+    clash = check.clash
+    if check.library or (clash and clash.kind == "absent"):
+        return {}
+    holders: dict[str, str] = {}
+    for entry in attempt.locked.broken_pins(repository):
+        name = str(entry.name)
+        # A torch that a package forced on the project can break it in any way.
+        suspect = name == clash.provider if clash else name == "torch"
+        if suspect and not attempt.locked.choices.loosened.get(name):
+            holders |= ruling_out(installed, name, entry.specifier)
+    provider = (clash and clash.provider) or ""
+    if has := parse_version(installed.versions.get(provider, "")):
+        later = SpecifierSet(f">={has.major}.{has.minor + 1}")
+        holders |= ruling_out(installed, provider, later)
+    return holders
+
+
+def _failure(
+    checks: list[ImportCheck], attempt: Attempt, repository: Repository, installed: Inventory
+) -> Finding:
+    """For the entry points that fail for the same cause."""
     check, clash = checks[0], checks[0].clash
     names = ", ".join(other.name for other in checks)
     summary = f"{names} {'do' if checks[1:] else 'does'} not import: {check.detail}"
+    if holders := _holding_back(check, attempt, repository, installed):
+        summary += f". The cause may be that {' and '.join(holders.values())}"
     if check.library:
         fix = f"run `{check.library.command}`, then `envfix setup` again"
     elif clash and clash.kind == "absent":
@@ -82,19 +113,24 @@ def _failure(checks: list[ImportCheck], repository: Repository, gave_up: bool) -
         parties = (
             e
             for e in repository.requirements.entries
-            if e.name and e.name in (clash.caller, clash.provider)
+            if e.name and e.name in (clash.caller, clash.provider, *holders)
         )
         lines += [f"{entry.origin} (`{entry.written}`)" for entry in parties]
         tried = (
             f"envfix stopped after {MAX_INSTALLS} attempts"
-            if gave_up
-            else "No other versions that fit this machine mend it"
+            if attempt.gave_up
+            else "envfix found no other versions that work"
         )
         fix = f"{tried}. Change one of these lines: {'; '.join(lines) or check.where}"
-    elif check.error == "AssertionError" and "__version__" in check.detail:
+    elif check.error == "AssertionError" and re.search(r"assert .*__version__", check.traceback):
         fix = (
             "the version that this check asks for does not work with the other packages on this "
             f"machine, so change {check.where}"
+        )
+    elif holders:
+        fix = (
+            f"use a release of {' and '.join(holders)} that allows the project's torch, or remove "
+            "it from the requirements; `--verbose` shows the traceback"
         )
     else:
         fix = "`--verbose` shows the traceback"

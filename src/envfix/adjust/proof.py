@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 import signal
 import tempfile
 import threading
@@ -46,7 +47,6 @@ class ImportCheck:
     step: int = 0
     """How many of its statements ran before that."""
     traceback: str = field(default="", repr=False)
-
     in_package: bool = True
     """False if the error arose in the project's own code, with no package's code on the way."""
 
@@ -86,7 +86,7 @@ class Prover:
     def _prove(self, entry: EntryPoint, reached: Sequence[ThirdPartyImport]) -> ImportCheck:
         root = self.root.resolve()
         file = entry.file and entry.file.resolve()
-        if entry.command and not any(self.python.parent.glob(f"{entry.command}*")):
+        if entry.command and not shutil.which(entry.command, path=self.python.parent):
             return ImportCheck(
                 entry.name, "fail", f"the command `{entry.command}` is not installed"
             )
@@ -115,15 +115,12 @@ class Prover:
         job = {"root": self.root.resolve(), "file": "", "module": "", "path": [], "reached": lines}
         failures, ending = self._run(job)
         checks = [self._check(f["frames"][0][0].strip("<>"), f) for f in failures if f["frames"]]
-        return [*checks, *[ImportCheck(", ".join(modules), "fail", ending)] * bool(ending)]
+        return [*checks, ImportCheck(", ".join(modules), "fail", ending)] if ending else checks
 
     def _run(self, job: dict[str, Any]) -> tuple[list[dict[str, Any]], str]:
         """The failures, and why the process did not get to its end, if it did not."""
-        seconds = (
-            int(limit)
-            if (limit := os.environ.get("ENVFIX_IMPORT_TIMEOUT", "")).isdecimal()
-            else IMPORT_SECONDS
-        )
+        limit = os.environ.get("ENVFIX_IMPORT_TIMEOUT", "")
+        seconds = int(limit) if limit.isdecimal() else IMPORT_SECONDS
         environ = {k: v for k, v in os.environ.items() if k not in ("PYTHONPATH", "PYTHONHOME")}
         environ |= _VARIABLES | {"VIRTUAL_ENV": str(self.python.parent.parent)}
         environ["PATH"] = os.pathsep.join([str(self.python.parent), environ.get("PATH", "")])
@@ -140,14 +137,15 @@ class Prover:
         if lines[-1:] == ["null"]:
             return failures, ""
         if done.returncode is None:
-            return failures, f"its imports did not end within {seconds} s (`ENVFIX_IMPORT_TIMEOUT`)"
+            variable = "`ENVFIX_IMPORT_TIMEOUT` sets that limit"
+            return failures, f"its imports did not finish within {seconds} s; {variable}"
         how = (
             signal.strsignal(-done.returncode)
             if done.returncode < 0
             else f"exit code {done.returncode}"
         )
         last = redact(done.stderr.strip().rpartition("\n")[2][:300])
-        return failures, f"Python ended during its imports ({how}){': ' * bool(last)}{last}"
+        return failures, f"Python exited during its imports ({how}){': ' * bool(last)}{last}"
 
     def _check(self, name: str, failure: dict[str, Any]) -> ImportCheck:
         messages: list[str] = failure["messages"]

@@ -46,23 +46,21 @@ class Interpreters:
         self, indexes: Indexes, given: Iterable[Python], progress: Callable[[str], None]
     ) -> None:
         self._environ, self._progress = indexes.environ, progress
-        self._found = {p.version: p.interpreter for p in (own_python(), *given) if p.interpreter}
-        self._absent: set[str] = set()
+        self._found: dict[str, Path | None] = {
+            p.version: p.interpreter for p in (own_python(), *given) if p.interpreter
+        }
         self.unobtainable: set[str] = set()
         self._can_download = True
 
     def find(self, version: str) -> Path | None:
-        if version not in self._found and version not in self._absent:
-            if (
-                interpreter := find_python(version, self._environ)
-                or choose_python(f"python{version}").interpreter
-            ):
-                self._found[version] = interpreter
-            else:
-                self._absent.add(version)
-        return self._found.get(version)
+        if version not in self._found:
+            self._found[version] = (
+                find_python(version, self._environ) or choose_python(f"python{version}").interpreter
+            )
+        return self._found[version]
 
-    def get(self, version: str) -> Path | None:
+    def obtain(self, version: str) -> Path | None:
+        """Download it if need be. After one download has failed, no other is tried."""
         if not self.find(version) and self._can_download:
             self._progress(f"Getting Python {version} through uv")
             self._can_download = False
@@ -74,7 +72,7 @@ class Interpreters:
                         doing="download Python",
                     )
                     self._can_download = True
-                    self._absent.discard(version)
+                    del self._found[version]
         if not self.find(version):
             self.unobtainable.add(version)
         return self.find(version)

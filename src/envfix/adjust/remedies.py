@@ -69,7 +69,7 @@ def import_remedies(
             (p for p in pythons if now < minor_of(p) <= now + 2), key=minor_of, reverse=True
         )
         for side in (older, newer):
-            for python in islice(filter(locker.interpreters.get, side), 1):
+            for python in islice(filter(locker.interpreters.obtain, side), 1):
                 remark = PlanChange("python", choices.python, python, check.detail)
                 yield replace(choices, python=python, remarks=(*choices.remarks, remark))
 
@@ -80,11 +80,9 @@ def _missing_module(
     repository, clash = locker.repository, check.clash
     assert clash
     top, root = clash.module.partition(".")[0], repository.root
-    importer = f"{clash.caller}" if clash.caller else check.where or check.name
-    at_root = [
-        folder for folder in repository.metadata.import_folders if find_module(top, [folder])
-    ]
-    folder = next(iter(at_root), None) or own_module_names(root).get(top)
+    importer = clash.caller or check.where or check.name
+    holding = (f for f in repository.metadata.import_folders if find_module(top, [f]))
+    folder = next(holding, None) or own_module_names(root).get(top)
     if folder and not clash.caller and folder not in choices.import_paths:
         own = [folder, folder.parent] if folder.name == "src" else [folder]
         for place in (
@@ -94,9 +92,7 @@ def _missing_module(
             reason = f"{importer} imports `{top}`, which is the package in this folder"
             yield choices.adding(Addition(parse_entry(line, importer, base=root), reason))
         if clash.kind == "absent":
-            reason = (
-                f"{importer} imports it, so the venv adds the folder `{folder}` to Python's path"
-            )
+            reason = f"{importer} imports it, so the venv adds the folder `{folder}` to `sys.path`"
             remarks = (*choices.remarks, PlanChange(top, None, f"{folder}/{top}", reason))
             yield replace(choices, import_paths=(*choices.import_paths, folder), remarks=remarks)
     addition = addition_for(repository, clash.module, importer) if clash.kind == "absent" else None
@@ -106,38 +102,40 @@ def _missing_module(
 
 
 def build_remedies(
-    error: FailedBuild, choices: Choices, locker: ProjectLocker
+    build: FailedBuild, choices: Choices, locker: ProjectLocker
 ) -> Iterator[Choices]:
-    repository, name, cutoffs = locker.repository, error.package, locker.cutoffs(choices)
-    failed = f"{name} {error.version or ''}".strip()
-    if error.version:
-        for release in islice(wheel_releases(name, error.version, locker.hosts[0], cutoffs), 1):
-            sign = ">=" if release.version > Version(error.version) else "<="
+    repository, name, cutoffs = locker.repository, build.package, locker.cutoffs(choices)
+    failed = f"{name} {build.version}"
+    if build.version:
+        for release in islice(wheel_releases(name, build.version, locker.hosts[0], cutoffs), 1):
+            sign = ">=" if release.version > Version(build.version) else "<="
             reason = f"{failed} failed to build, and {release.version} is the nearest with a wheel"
             entry = parse_entry(f"{name}{sign}{release.version}", "a failed build")
-            yield choices.adding(Addition(entry, reason, error.version))
-    if choices.dates_builds and choices.day < today():
-        yield replace(choices, dates_builds=False)
+            yield choices.adding(Addition(entry, reason, build.version))
+    if choices.dated_build_tools and choices.day < today():
+        yield replace(choices, dated_build_tools=False)
     is_project = name == repository.metadata.name or (not name and repository.metadata.is_package)
     if is_project and choices.installs_project:
-        reason = f"its build failed ({error.last_line}), so it is only on Python's path"
+        reason = (
+            f"its build failed ({build.last_line}), so the venv only adds its folder to `sys.path`"
+        )
         remark = PlanChange(name or str(repository.root), name or ".", None, reason)
         paths = (*choices.import_paths, *repository.metadata.import_folders)
         yield replace(
             choices, installs_project=False, import_paths=paths, remarks=(*choices.remarks, remark)
         )
-    if error.version:
+    if build.version:
         for release in cutoffs.reader.usable(name)[-1:]:
-            if release.version > Version(error.version):
+            if release.version > Version(build.version):
                 reason = f"{failed} could not be built, and {release.version} is its newest release"
                 entry = parse_entry(f"{name}>={release.version}", "a failed build")
-                yield replace(choices, dates_builds=False).adding(
-                    Addition(entry, reason, error.version)
+                yield replace(choices, dated_build_tools=False).adding(
+                    Addition(entry, reason, build.version)
                 )
     rest = tuple(a for a in choices.additions if not (a.module and a.entry.name == name))
     if rest != choices.additions:  # the entry points that do not import it can still work
         yield replace(choices, additions=rest)
     own = [entry for entry in repository.requirements.entries if entry.name == name and entry.place]
     if own and not repository.dependencies.is_imported(name, repository.imports):
-        reason = f"its build failed ({error.last_line}), and no entry point imports it"
-        yield replace(choices, left_out=(*choices.left_out, (name, reason)))
+        reason = f"its build failed ({build.last_line}), and no entry point imports it"
+        yield choices.leaving_out({name: reason})

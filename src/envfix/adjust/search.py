@@ -2,7 +2,7 @@
 
 import contextlib
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from datetime import date
 from functools import partial
@@ -20,7 +20,8 @@ from envfix.environment.venv_steps import Venv
 from envfix.errors import RefusalError
 from envfix.extensions.parts.running import CompileError
 from envfix.index.uv import BuildFailedError
-from envfix.model.plan import Plan, PlanChange, ProjectRecord
+from envfix.model.plan import Plan
+from envfix.project.entries import Entry
 from envfix.project.repository.reading import Repository
 from envfix.skew.site import SitePackages
 from envfix.smoke.parts.requested import module_of
@@ -38,6 +39,8 @@ class Attempt:
     """One for each entry point."""
     others: tuple[ImportCheck, ...] = ()
     """What went wrong in importing the requirements that no entry point reaches."""
+    gave_up: bool = False
+    """The bound on installs ended the search."""
 
     @property
     def failures(self) -> list[ImportCheck]:
@@ -49,7 +52,13 @@ class Attempt:
 
     @property
     def works(self) -> bool:
-        return len(self.working) == len(self.checks)
+        return all(check.status != "fail" for check in self.checks)
+
+
+def requirements_to_import(repository: Repository) -> list[Entry]:
+    """A file that lists hundreds is a freeze, most of which the project never imports itself."""
+    entries = repository.requirements.entries
+    return [e for e in entries if not e.place or len(entries) <= MAX_REQUIREMENTS_IMPORTED]
 
 
 class VenvTrial:
@@ -113,16 +122,11 @@ class VenvTrial:
         """The program may import any of its requirements later, as in a function."""
         prover, repository = self.prover, self._repository
         reached = {prover.site.owner(top) for top in {found.top for found in repository.imports}}
-        entries = repository.requirements.entries
-        # A file that lists hundreds is a freeze, most of which the project never imports itself.
-        entries = [e for e in entries if not e.place or len(entries) <= MAX_REQUIREMENTS_IMPORTED]
-        infos = {
-            e.name: prover.site.records.get(e.name)
-            for e in entries
-            if e.name and e.name not in reached
-        }
         modules = {
-            name: module for name, info in infos.items() if info and (module := module_of(info))
+            e.name: module
+            for e in requirements_to_import(repository)
+            if e.name and e.name in prover.site.records and e.name not in reached
+            if (module := module_of(prover.site.records[e.name]))
         }
         return tuple(prover.prove_modules(modules))
 
@@ -139,15 +143,14 @@ class Adjuster:
         self._locker, self._venv, self._python, self._progress = locker, venv, python, progress
         self._repository = locker.repository
         self._installs = 0
-        self.gave_up = False
-        """The bound on attempts ended the search."""
+        self._gave_up = False
 
-    def run(self, days: Iterator[date], previous: Plan | None) -> Attempt:
+    def run(self, days: Iterable[date], previous: Plan | None) -> Attempt:
         """Try each day until the entry points import. The best attempt is left installed."""
         best: Attempt | None = None
         refusal: RefusalError | None = None
         for day in days:
-            if best and (best.works or not self._may_help(best, day)):
+            if best and not self._may_help(best, day):
                 break
             if best or refusal:
                 self._progress(f"Trying again with the releases of {day}")
@@ -163,8 +166,8 @@ class Adjuster:
         if not best:
             assert refusal
             raise refusal
-        self._put(best.locked)
-        return best
+        self._install(best.locked)
+        return replace(best, gave_up=self._gave_up)
 
     def _pythons(self, day: date) -> list[str]:
         return [self._python] if self._python else candidate_pythons(self._repository, day)
@@ -176,13 +179,14 @@ class Adjuster:
         lock = partial(
             self._locker.first, pythons=pythons, declared=bool(declared), previous=previous
         )
-        return self._attempt(self._installed(choices, lock), self._venv.prove() or ())
+        locked = self._lock_and_install(choices, lock)
+        return self._attempt(locked, self._venv.prove() or ())
 
     def _attempt(self, locked: Locked, checks: tuple[ImportCheck, ...]) -> Attempt:
         attempt = Attempt(locked, checks)
         return replace(attempt, others=self._venv.prove_others()) if attempt.works else attempt
 
-    def _installed(self, choices: Choices, lock: Callable[[Choices], Locked]) -> Locked:
+    def _lock_and_install(self, choices: Choices, lock: Callable[[Choices], Locked]) -> Locked:
         """Lock and install, working around the builds that fail."""
         candidates, refusal = [choices], None
         failed: FailedBuild | None = None
@@ -193,7 +197,7 @@ class Adjuster:
             try:
                 locked = lock(choices)
                 choices = locked.choices
-                self._put(locked)
+                self._install(locked)
                 return locked
             except (BuildFailedError, CompileError) as error:
                 build = FailedBuild.of(error)
@@ -203,7 +207,7 @@ class Adjuster:
                 if not failed or failed.package != build.package:
                     failed, refusal = build, error
                     candidates = list(build_remedies(build, choices, self._locker))
-                why = f"{failed.package} {failed.version} cannot be built"
+                why = f"{failed.package} {failed.version}".strip() + " cannot be built"
                 lock = partial(self._locker.lock_loosening, previous=None, why=why)
             except RefusalError:
                 if not failed:
@@ -211,51 +215,24 @@ class Adjuster:
         assert refusal
         raise self._locker.naming_lines(refusal, choices)
 
-    def _put(self, locked: Locked) -> None:
-        plan = self.recorded(self._locker.installable(locked)).plan
+    def _install(self, locked: Locked) -> None:
+        plan = self._locker.installable(locked).plan
         self._venv.install(plan, self._locker.interpreters.find(plan.python))
-
-    def recorded(self, locked: Locked) -> Locked:
-        """With what the plan must say of the project."""
-        record = ProjectRecord(
-            path=self._locker.relative(self._repository.root),
-            entry_points=tuple(entry.name for entry in self._repository.entry_points),
-            import_paths=tuple(
-                dict.fromkeys(map(self._locker.relative, locked.choices.import_paths))
-            ),
-        )
-        plan, declared = replace(locked.plan, project=record), declared_python(self._repository)
-        if (
-            declared
-            and declared[0] != plan.python
-            and all(c.package != "python" for c in plan.changes)
-        ):
-            why = (
-                "the venv or `--python` has another"
-                if self._python
-                else "the GPU, the packages or this machine need another"
-            )
-            reason = f"the project names Python {declared[0]} in {declared[1]}, but {why}"
-            plan = replace(
-                plan,
-                changes=(PlanChange("python", declared[0], plan.python, reason), *plan.changes),
-            )
-        return replace(locked, plan=plan)
 
     def _mended(self, attempt: Attempt) -> Attempt:
         met: set[object] = set()
         while check := next((c for c in attempt.failures if c.cause not in met), None):
             self._progress(f"{check.name} does not import: {check.detail}")
             met.add(check.cause)
-            attempt = self._past(check, attempt, met) or attempt
+            attempt = self._get_past(check, attempt, met) or attempt
         return attempt
 
-    def _past(self, check: ImportCheck, attempt: Attempt, met: set[object]) -> Attempt | None:
+    def _get_past(self, check: ImportCheck, attempt: Attempt, met: set[object]) -> Attempt | None:
         """An attempt that gets beyond this failure, and breaks nothing that worked."""
         locked, is_entry = attempt.locked, check in attempt.checks
         if check.library or (not is_entry and not check.clash):
             return None
-        self._put(locked)
+        self._install(locked)
         pythons = self._pythons(locked.choices.day) if self._venv.is_new and is_entry else []
         remedies = import_remedies(
             check, locked.choices, self._venv.prover.site, self._locker, pythons
@@ -281,10 +258,10 @@ class Adjuster:
 
         for choices, lock in candidates():
             if self._installs >= MAX_INSTALLS:
-                self.gave_up = True
+                self._gave_up = True
                 return None
             with contextlib.suppress(RefusalError):
-                new = self._installed(choices, lock)
+                new = self._lock_and_install(choices, lock)
                 self._installs += 1
                 if checks := self._venv.prove(check.name if is_entry else "", is_progress):
                     after = self._attempt(new, checks)

@@ -9,6 +9,7 @@ from datetime import date, timedelta
 from pathlib import Path
 from typing import Any
 
+from envfix.adjust.changes import plan_changes
 from envfix.adjust.choices import undeclared_imports
 from envfix.adjust.locking import ProjectLocker
 from envfix.adjust.outcome import with_outcome
@@ -20,12 +21,13 @@ from envfix.commands.install import InstallOptions, InstallResult, install_plan
 from envfix.commands.verify import smoke_test
 from envfix.environment import fit, locate
 from envfix.environment.install import install_venv
+from envfix.environment.inventory import Inventory
+from envfix.environment.layout import read_layout
 from envfix.errors import InputError, RefusalError
 from envfix.host.detect import detect_host
 from envfix.host.presets import python_of
 from envfix.host.select import HostFlags
 from envfix.index.settings import choose_indexes
-from envfix.model.finding import errors_in
 from envfix.model.host import Host
 from envfix.model.plan import Plan
 from envfix.project.repository.history import last_change
@@ -141,25 +143,25 @@ def setup(
         with contextlib.suppress(RefusalError):
             venv.install(previous, interpreters.find(previous.python))
             checks = venv.prove()
-    manifest = read_manifest(out)
     if plan and checks and all(check.status != "fail" for check in checks):
         # What failed last time for want of a system library is history now.
-        plan = replace(
-            plan, findings=tuple(f for f in plan.findings if f not in errors_in(plan.findings))
-        )
-        pylock = out / "pylock.toml"
-        if plan != previous or manifest or recipe.kind != "venv":
-            plan = write_recipe(out, plan, read_text(pylock), recipe, indexes, None, progress)
+        plan = replace(plan, findings=tuple(f for f in plan.findings if f.severity != "error"))
+        if plan != previous or read_manifest(out) or recipe.kind != "venv":
+            pylock = read_text(out / "pylock.toml")
+            plan = write_recipe(out, plan, pylock, recipe, indexes, None, progress)
     else:
         locker = ProjectLocker(
             repository, hosts, indexes, out, options.pypi_only, builds, interpreters, progress
         )
-        adjuster = Adjuster(locker, venv, python, progress)
         first_day = asked_day or repository.date.day
         kept = previous if previous and previous.as_of == first_day else None
-        attempt = adjuster.run(iter([asked_day]) if asked_day else _days(repository), kept)
-        locked, checks = adjuster.recorded(locker.installable(attempt.locked)), attempt.checks
-        plan = with_outcome(locked.plan, attempt, repository, inputs, adjuster.gave_up)
+        days = [asked_day] if asked_day else _days(repository)
+        attempt = Adjuster(locker, venv, python, progress).run(days, kept)
+        locked, checks = locker.installable(attempt.locked), attempt.checks
+        installed = Inventory(read_layout(env, {}))
+        changes = plan_changes(locked, repository, installed, python_is_fixed=bool(python))
+        plan = replace(locked.plan, changes=changes)
+        plan = with_outcome(plan, attempt, repository, installed, inputs)
         plan = write_recipe(out, plan, locked.pylock, recipe, indexes, None, progress)
 
     base = locate.Python(plan.python, interpreters.find(plan.python))
@@ -180,10 +182,7 @@ def setup(
             progress=progress,
         )
         done = replace(done, verification=tested)
-    sources = (
-        *repository.dependencies.sources,
-        *([str(repository.lock)] if repository.lock else []),
-    )
+    sources = tuple(map(str, filter(None, [*repository.dependencies.sources, repository.lock])))
     return SetupResult(plan, out, done, checks, sources, _date_reason(plan, repository, asked_day))
 
 
@@ -203,7 +202,7 @@ def _date_reason(plan: Plan, repository: Repository, asked: date | None) -> str:
         return "as `--as-of` asks"
     if plan.as_of == repository.date.day:
         return repository.date.reason
-    return f"with which it imports; the project's own date is {repository.date.day}"
+    return f"which worked better than the project's own date, {repository.date.day}"
 
 
 def _digest(repository: Repository, options: SetupOptions) -> str:
@@ -220,16 +219,8 @@ def _digest(repository: Repository, options: SetupOptions) -> str:
         metadata.name,
         metadata.scripts,
     ]
-    text = json.dumps(
-        [
-            lines,
-            names,
-            facts,
-            options.as_of,
-            options.pypi_only,
-            [*options.build_env, *options.wheels_from],
-        ]
-    )
+    builds = [*options.build_env, *options.wheels_from]
+    text = json.dumps([lines, names, facts, options.as_of, options.pypi_only, builds])
     return hashlib.sha256(text.encode()).hexdigest()
 
 
