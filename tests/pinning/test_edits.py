@@ -365,6 +365,7 @@ def test_a_failed_write_undoes_the_earlier_ones(monkeypatch):
         (H100, "torch==2.7.1+cu118\n", "unpinned", "warning"),
         (H100, "torch==2.7.1\ntimm\n", "other-requirements", "note"),
         (H100, "torch==9.0\n", "not-judged", "note"),
+        (H100, "torch===9.0\n", "not-judged", "note"),
         (H100, "torch==2.7.1\ntorchvision==0.20.1\n", "no-build", "error"),
         (H100, f"-i {INDEX}/cpu\ntorch==2.7.1\n", "cpu-build", "error"),
         (WINDOWS, "torch==2.7.1\n", "cpu-build", "error"),

@@ -297,3 +297,17 @@ def test_the_file_of_a_folder(files, expected):
     else:
         with pytest.raises(InputError, match=expected):
             dependency_file(Path())
+
+
+@pytest.mark.parametrize(
+    ("platform", "marker"),
+    [
+        ("linux || darwin", 'sys_platform == "linux" or sys_platform == "darwin"'),
+        ("!=win32, != darwin", 'sys_platform != "win32" and sys_platform != "darwin"'),
+        ("*", "None"),
+    ],
+)
+def test_poetrys_platform_is_a_constraint(tmp_path, platform, marker):
+    path = tmp_path / "pyproject.toml"
+    path.write_text(f'[tool.poetry.dependencies]\nsix = {{ platform = "{platform}" }}\n')
+    assert [str(entry.marker) for entry in read_project(path).entries] == [marker]

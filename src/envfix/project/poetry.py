@@ -148,10 +148,17 @@ def marker_of(toml: TomlFile, key: Key) -> str:
         for specifier in _specifiers(toml, (*key, "python"))
     ]
     platform, markers = (toml.get((*key, name), str) for name in ("platform", "markers"))
+    platforms = [
+        all_of(
+            f"sys_platform {operator or '=='} '{name}'"
+            for operator, name in re.findall(r"(!=)?\s*(\w+)", alternative)
+        )
+        for alternative in re.findall(r"[^|]+", platform)
+    ]
     return all_of(
         [
             " or ".join(pythons) if all(pythons) else "",
-            " or ".join(f"sys_platform == '{n}'" for n in re.findall(r"[^\s|]+", platform)),
+            " or ".join(platforms) if all(platforms) else "",
             parse_marker(markers, str(toml.place(key))) if markers else "",
         ]
     )
