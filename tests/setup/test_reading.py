@@ -261,6 +261,13 @@ def test_the_name_of_a_file_in_the_readme_is_never_taken_for_a_package(read, wor
     assert lines(found) == ["tqdm"]
 
 
+def test_a_version_on_its_own_in_the_readme_is_never_taken_for_a_package(read):
+    assert lines(read({"README.md": "```\npip install rich == 13.0 tqdm 4\n```"})) == [
+        "rich",
+        "tqdm",
+    ]
+
+
 def test_a_list_of_word_frequencies_is_no_requirements_file(read):
     assert lines(read({"word_freq.txt": "the\nof\n"})) == []
     assert lines(read({"pip_reqs.txt": "tqdm"})) == ["tqdm"]

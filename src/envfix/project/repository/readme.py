@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from envfix.errors import InputError
+from envfix.model.versions import parse_version
 from envfix.project.conda import conda_names
 from envfix.project.entries import Entry, Place
 from envfix.project.pip_format import parse_entry
@@ -126,7 +127,8 @@ def _read_install(
             break
         if re.fullmatch(r"-[A-Za-z]{2,}", before):  # as in `-qr`, where the last takes the value
             before = f"-{before[-1]}"
-        if word.startswith("-") or before in _TAKES_VALUE:
+        # A version on its own, as in `torch == 1.7.1`, is a valid name for a package too.
+        if word.startswith("-") or before in _TAKES_VALUE or parse_version(word):
             continue
         if not tool.startswith("pip"):
             # Other conda packages may have a namesake on the index that is something else.
