@@ -226,6 +226,7 @@ def test_pins_are_edited_in_the_included_file_that_holds_them():
     ("tail", "expected"),
     [
         ("[tool.uv]\nsources.a = { path = 'a' }\n", 'sources.torch = { index = "pytorch-cu118" }'),
+        ("[tool]\nuv = { package = false }\n", 'torch = { index = "pytorch-cu118" }'),
         ("[tool.uv]\nsources = { a = { path = 'a' } }\n", """'a' }, torch = { index = "pytorch"""),
         (
             f"[tool.uv]\nindex = [{{ name = 'x', url = '{INDEX}/cu118', explicit = true }}]\n",
@@ -364,6 +365,7 @@ def test_a_failed_write_undoes_the_earlier_ones(monkeypatch):
         (H100, "torch==2.7.1+cu118\n", "unpinned", "warning"),
         (H100, "torch==2.7.1\ntimm\n", "other-requirements", "note"),
         (H100, "torch==9.0\n", "not-judged", "note"),
+        (H100, "torch===9.0\n", "not-judged", "note"),
         (H100, "torch==2.7.1\ntorchvision==0.20.1\n", "no-build", "error"),
         (H100, f"-i {INDEX}/cpu\ntorch==2.7.1\n", "cpu-build", "error"),
         (WINDOWS, "torch==2.7.1\n", "cpu-build", "error"),
