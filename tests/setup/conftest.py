@@ -2,22 +2,8 @@
 
 import pytest
 from author import Author
-from fake_index import DefaultIndex, TorchIndex
+from fake_index import DatedIndex, TorchIndex
 from user import own_settings_only
-
-
-class DatedIndex(DefaultIndex):
-    day = "2020-01-01"
-
-    def link(self, page, file_name, href, data=None):
-        super().link(page, file_name, href, data)
-        head, _, tail = self.pages[page].rpartition(b"<a ")
-        self.pages[page] = head + f'<a data-upload-time="{self.day}T12:00:00Z" '.encode() + tail
-
-    def release(self, name, version, day, code="", requires=(), module=None, **options):
-        self.day = day
-        files = {f"{module or name.replace('-', '_')}/__init__.py": code}
-        self.add(name, version, requires, files=files, **options)
 
 
 @pytest.fixture

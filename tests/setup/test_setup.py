@@ -65,6 +65,14 @@ def test_a_failed_import_moves_its_package_to_the_nearest_release_with_the_name(
 
 
 @pytest.mark.slow
+def test_a_with_flag_holds_even_where_it_repeats_a_pin_that_the_plan_moved(author, jars):
+    author.commit("2024-06-01", requirements_txt="jars==3.0", train_py="from jars import Lid")
+    author.setup(*OWN).ok()
+    result = author.setup(*OWN, "--with", "jars==3.0")
+    assert (result.code, author.packages()) == (1, {"jars": "3.0"})
+
+
+@pytest.mark.slow
 def test_a_package_that_moves_twice_is_shown_from_where_it_began(author, pypi):
     for version, year, code in (
         ("1.0", 2021, "a = b = 1"),

@@ -139,7 +139,11 @@ def setup(
     venv = VenvTrial(repository, env, install, bool(fit.usable(machine).gpus), progress)
     inputs, previous = _digest(repository, options), None if options.upgrade else previous
     plan, checks = previous, None
-    if previous and _still_holds(previous, inputs, hosts, python, is_here):
+    if (
+        previous
+        and _still_holds(previous, inputs, hosts, python, is_here)
+        and _meets_with_flags(previous, repository)
+    ):
         with contextlib.suppress(RefusalError):
             venv.install(previous, interpreters.find(previous.python))
             checks = venv.prove()
@@ -222,6 +226,16 @@ def _digest(repository: Repository, options: SetupOptions) -> str:
     builds = [*options.build_env, *options.wheels_from]
     text = json.dumps([lines, names, facts, options.as_of, options.pypi_only, builds])
     return hashlib.sha256(text.encode()).hexdigest()
+
+
+def _meets_with_flags(plan: Plan, repository: Repository) -> bool:
+    """A `--with` that repeats a line of the project has the same digest, but may not be moved."""
+    pins = plan.stack.pins
+    return all(
+        entry.specifier.contains(pins[entry.name], prereleases=True)
+        for entry in repository.requirements.entries
+        if not entry.place and entry.name and entry.name in pins
+    )
 
 
 def _still_holds(
