@@ -22,6 +22,7 @@ from envfix.logs import diagnose_text
 from envfix.model.finding import Finding
 from envfix.model.remedy import Require
 from envfix.model.stack import Stack
+from envfix.model.versions import overlap
 
 TORCH = next(build for build in builds("linux", "x86_64") if build.key == ("2.5.1+cu124", "pypi"))
 
@@ -110,3 +111,7 @@ def test_a_fault_has_one_cure_whether_a_lock_or_a_log_shows_it():
     assert (
         diagnosis.cause.remedies == advisory.remedies == (Require("nvidia-nccl-cu12", "==2.31.2"),)
     )
+
+
+def test_an_arbitrary_equality_is_compared_like_any_pin():
+    assert (overlap("===1.7.1", ">=1"), overlap("===1.7.1", ">=2")) == (True, False)

@@ -10,9 +10,8 @@ from envfix.adjust.pythons import declared_python
 from envfix.catalog.packages import torch_family
 from envfix.environment.inventory import Inventory
 from envfix.model.plan import PlanChange
-from envfix.model.versions import release_of
+from envfix.model.versions import as_range, release_of
 from envfix.project.repository.reading import Repository
-from envfix.project.specifiers import as_range
 from envfix.system.secrets import redact
 
 

@@ -10,7 +10,7 @@ from envfix.errors import OutsideError
 from envfix.index.settings import Indexes
 from envfix.index.uv import run_uv
 from envfix.model.plan import OLDEST_PYTHON_MINOR
-from envfix.project.pythons import minor_of
+from envfix.model.versions import python_minor
 from envfix.project.repository.reading import Repository
 from envfix.solver.as_of import python_of_day
 from envfix.solver.cutoffs import find_python
@@ -20,8 +20,8 @@ def candidate_pythons(repository: Repository, day: date) -> list[str]:
     """The best first: what the project declares, then the nearest to the Python of its time."""
     allowed = repository.requirements.pythons
     own = own_python().version
-    usual = minor_of(repository.python[0] if repository.python else python_of_day(day, own))
-    minors = range(OLDEST_PYTHON_MINOR, max(date.today().year - 2011, minor_of(own)) + 1)
+    usual = python_minor(repository.python[0] if repository.python else python_of_day(day, own))
+    minors = range(OLDEST_PYTHON_MINOR, max(date.today().year - 2011, python_minor(own)) + 1)
     nearest = min(
         (m for m in minors if not allowed or f"3.{m}" in allowed),
         key=lambda m: abs(m - usual),

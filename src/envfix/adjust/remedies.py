@@ -14,8 +14,8 @@ from envfix.adjust.proof import ImportCheck
 from envfix.extensions.parts.running import CompileError
 from envfix.index.uv import BuildFailedError
 from envfix.model.plan import PlanChange
+from envfix.model.versions import python_minor
 from envfix.project.pip_format import parse_entry
-from envfix.project.pythons import minor_of
 from envfix.project.repository.imports import find_module
 from envfix.project.repository.setup_files import read_setup
 from envfix.skew.clash import PYTHON
@@ -62,11 +62,11 @@ def import_remedies(
         s in check.traceback[-200:] for s in _NEWER_SYNTAX
     )
     if needs_newer or (clash and clash.provider == PYTHON):
-        now = minor_of(choices.python)
+        now = python_minor(choices.python)
         # One step back and the newest that is near reach what was removed and what was added.
-        older = [p for p in pythons if minor_of(p) < now and not needs_newer]
+        older = [p for p in pythons if python_minor(p) < now and not needs_newer]
         newer = sorted(
-            (p for p in pythons if now < minor_of(p) <= now + 2), key=minor_of, reverse=True
+            (p for p in pythons if now < python_minor(p) <= now + 2), key=python_minor, reverse=True
         )
         for side in (older, newer):
             for python in islice(filter(locker.interpreters.obtain, side), 1):

@@ -1,5 +1,6 @@
 """Which well-known distribution provides an import name."""
 
+import sys
 from functools import cache
 
 from envfix.catalog.tables import SHIPPED, read_table
@@ -22,6 +23,12 @@ def is_known_module(module: str) -> bool:
 
 def is_well_known(distribution: str) -> bool:
     return any(distribution in names for names in _providers().values())
+
+
+@cache
+def standard_modules() -> frozenset[str]:
+    """Of any Python that envfix builds for: its own need not be the program's."""
+    return sys.stdlib_module_names | set(read_table(SHIPPED, "standard-modules")["modules"])
 
 
 @cache

@@ -71,7 +71,19 @@ def within(version: str, specifier: str) -> bool:
 
 def overlap(one: str, other: str) -> bool:
     """Whether some version meets both specifiers."""
-    return not _specifiers(one).is_disjoint(_specifiers(other))
+    return not as_range(_specifiers(one)).is_disjoint(as_range(_specifiers(other)))
+
+
+def as_range(*specifiers: SpecifierSet) -> SpecifierSet:
+    """All of them together, without `===`, which `is_disjoint` and `is_subset` refuse."""
+    clauses = (clause for specifier in specifiers for clause in specifier)
+    usable = (c for c in clauses if c.operator != "===" or parse_version(c.version))
+    return SpecifierSet(",".join(str(clause).replace("===", "==") for clause in usable))
+
+
+def python_minor(python: str) -> int:
+    """11 for `3.11`, and 13 for the free-threaded `3.13t`."""
+    return int(python.rstrip("t").partition(".")[2])
 
 
 def parse_version(text: str) -> Version | None:

@@ -9,11 +9,11 @@ from packaging.markers import Marker
 from envfix.catalog.builds import PLATFORMS
 from envfix.catalog.packages import torch_family
 from envfix.model.torch_build import TorchBuild
-from envfix.model.versions import within
+from envfix.model.versions import python_minor, within
 from envfix.pinning.view import ProjectForPlatform
 from envfix.project import markers
 from envfix.project.change import Scope
-from envfix.project.pythons import allows_python, minor_of
+from envfix.project.pythons import allows_python
 from envfix.project.specifiers import specifier_of
 
 
@@ -67,8 +67,8 @@ def _python_tests(
     """uv and Poetry lock for every Python that the project allows, and fail if one has no torch."""
     if not project.found.is_pyproject:
         return []
-    floor = min(map(minor_of, build.pythons))
-    older = [version for version in project.found.pythons or () if minor_of(version) < floor]
+    floor = min(map(python_minor, build.pythons))
+    older = [version for version in project.found.pythons or () if python_minor(version) < floor]
     if any(markers.holds(marker, markers.environment(build.os, build.arch, v)) for v in older):
         return [("python_version", ">=", "<", f"3.{floor}")]
     return []
@@ -83,7 +83,7 @@ def poetry_python_limits(
     if project.found.format != "poetry":
         return []
     facts = json.loads((Path(__file__).parent / "data/pythons.json").read_bytes())
-    ceiling = max(map(minor_of, build.pythons)) + 1
+    ceiling = max(map(python_minor, build.pythons)) + 1
     has_triton = build.cuda or build.source == "pypi"  # the lock holds Linux's wheels too
     capped = has_triton and within(str(build.version), facts["torch_with_capped_triton"])
     limits = [f"<3.{ceiling}"] if capped and allows_python(project.found, f"3.{ceiling}") else []

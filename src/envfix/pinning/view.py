@@ -13,11 +13,12 @@ from envfix.catalog.builds import builds
 from envfix.catalog.packages import torch_family
 from envfix.model.host import Host
 from envfix.model.torch_build import TorchBuild
+from envfix.model.versions import as_range
 from envfix.project import markers
 from envfix.project.discover import locked_versions, tool_lock
 from envfix.project.entries import Entry, IndexSource, Requirements
 from envfix.project.pip_format import wheel_in
-from envfix.project.specifiers import as_range, exact_version, specifier_of
+from envfix.project.specifiers import exact_version, specifier_of
 from envfix.project.torch_index import torch_url
 from envfix.solver.choose import Request
 from envfix.solver.constraints import read_constraints

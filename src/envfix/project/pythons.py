@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 
 from envfix.errors import InputError
+from envfix.model.versions import python_minor
 from envfix.project.entries import Requirements
 
 _MINORS = range(40)
@@ -33,8 +34,6 @@ def python_for(found: Requirements, preferred: str) -> str:
     """`preferred` if the project allows it, else the nearest version that it does."""
     if not found.pythons or allows_python(found, preferred):
         return preferred
-    return min(found.pythons, key=lambda version: abs(minor_of(version) - minor_of(preferred)))
-
-
-def minor_of(version: str) -> int:
-    return int(version.rstrip("t").partition(".")[2])
+    return min(
+        found.pythons, key=lambda version: abs(python_minor(version) - python_minor(preferred))
+    )

@@ -22,10 +22,3 @@ def exact_version(entry: Entry) -> Version | None:
 def lower_bounds(entry: Entry) -> list[Version]:
     clauses = (c for c in specifier_of(entry) if c.operator in ("==", "===", ">=", ">", "~="))
     return [v for clause in clauses if (v := parse_version(clause.version.removesuffix(".*")))]
-
-
-def as_range(*specifiers: SpecifierSet) -> SpecifierSet:
-    """All of them together, without `===`, which `is_disjoint` and `is_subset` refuse."""
-    clauses = (clause for specifier in specifiers for clause in specifier)
-    usable = (c for c in clauses if c.operator != "===" or parse_version(c.version))
-    return SpecifierSet(",".join(str(clause).replace("===", "==") for clause in usable))

@@ -2,7 +2,6 @@
 
 import contextlib
 import re
-import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
@@ -12,7 +11,7 @@ from typing import Any, Literal
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.utils import canonicalize_name
 
-from envfix.catalog.imports import is_well_known
+from envfix.catalog.imports import is_well_known, standard_modules
 from envfix.catalog.names import MemberChange, member_changes
 from envfix.skew.breaks import breaks_in
 from envfix.skew.members import PROJECT, argument_added, suspect_of
@@ -25,12 +24,6 @@ ClashKind = Literal["absent", "module", "name", "member", "signature", "stated",
 """What is lacking: a whole package, a module, a module's name, a class's member, or a function's
 argument. With `stated`, a range of releases is known. With `inside`, a package lacks its own."""
 
-# envfix's own Python need not be the program's, so what recent ones added or removed counts too.
-_STANDARD = sys.stdlib_module_names | {
-    *("distutils", "imp", "asyncore", "asynchat", "smtpd", "lib2to3", "aifc", "audioop", "cgi"),
-    *("cgitb", "crypt", "imghdr", "nntplib", "pipes", "sndhdr", "sunau", "telnetlib", "xdrlib"),
-    *("tomllib", "annotationlib"),
-}
 _MODULE = re.compile(r"No module named '?([\w.]+)")
 _NOT_A_PACKAGE = re.compile(r"([\w.]+)'? is not a package")
 _NAME = re.compile(
@@ -241,7 +234,7 @@ def _is_local(provider: str | None, file: Frame, message: str) -> bool:
 
 
 def _provider(module: str, site: SitePackages) -> str | None:
-    return PYTHON if module.partition(".")[0] in _STANDARD else site.owner(module)
+    return PYTHON if module.partition(".")[0] in standard_modules() else site.owner(module)
 
 
 def _defined(kind: ClashKind, name: str, frames: list[Frame], site: SitePackages) -> Clash:

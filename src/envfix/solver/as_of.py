@@ -9,6 +9,7 @@ from packaging.version import Version
 from envfix.catalog.release_dates import release_dates
 from envfix.errors import InputError
 from envfix.model.plan import OLDEST_PYTHON_MINOR
+from envfix.model.versions import python_minor
 
 _TIME_TO_GET_WHEELS = timedelta(days=450)
 
@@ -32,7 +33,7 @@ def parse_day(text: str) -> date:
 
 def python_day(python: str) -> date:
     """By when that Python had come out."""
-    return date(2011 + int(python.rstrip("t")[2:]), 11, 1)
+    return date(2011 + python_minor(python), 11, 1)
 
 
 def python_of_day(day: date | None, own: str) -> str:
@@ -41,7 +42,7 @@ def python_of_day(day: date | None, own: str) -> str:
         return own
     then = day - _TIME_TO_GET_WHEELS
     minor = then.year - 2012 + (then.month >= 10)  # a new Python comes out each October
-    return own if int(own.rstrip("t")[2:]) <= minor else f"3.{max(minor, OLDEST_PYTHON_MINOR)}"
+    return own if python_minor(own) <= minor else f"3.{max(minor, OLDEST_PYTHON_MINOR)}"
 
 
 @dataclass(frozen=True)

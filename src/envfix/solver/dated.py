@@ -15,6 +15,7 @@ from envfix.index.settings import Indexes
 from envfix.model.finding import Finding, worst_first
 from envfix.model.host import Host
 from envfix.model.plan import Package, Plan, PlanChange
+from envfix.model.versions import python_minor
 from envfix.project.entries import Requirements, listing
 from envfix.skew.releases import ReleaseReader
 from envfix.solver.as_of import today
@@ -106,7 +107,7 @@ def wheel_releases(name: str, version: str, host: Host, cutoffs: Cutoffs) -> Ite
 
 
 def has_wheel(release: Release, host: Host, python: str) -> bool:
-    minor = int(python.rstrip("t")[2:])
+    minor = python_minor(python)
     platform = "win_amd64" if host.os == "windows" else host.arch
     return any(
         tag.interpreter in ("py3", f"cp3{minor}")

@@ -16,6 +16,7 @@ from envfix.model.host import FROM_FLAG, Host
 from envfix.model.plan import OLDEST_PYTHON_MINOR
 from envfix.model.stack import Stack
 from envfix.model.torch_build import TorchBuild
+from envfix.model.versions import python_minor
 from envfix.solver.choose import Request, Survey, best_build, survey
 from envfix.solver.fleet import kinds_of
 
@@ -219,9 +220,9 @@ def _ways_out(request: Request, nearest: TorchBuild, pinned_by_others: bool) -> 
 
 
 def _other_python(request: Request) -> Iterator[str]:
-    host, own = request.hosts[0], int(request.python.rstrip("t")[2:])
+    host, own = request.hosts[0], python_minor(request.python)
     known = {p for build in builds(host.os, host.arch) for p in build.pythons if "t" not in p}
-    minors = [minor for python in known if (minor := int(python[2:])) >= OLDEST_PYTHON_MINOR]
+    minors = [minor for python in known if (minor := python_minor(python)) >= OLDEST_PYTHON_MINOR]
     for minor in sorted(minors, key=lambda minor: (abs(minor - own), -minor)):
         if build := best_build(replace(request, python=f"3.{minor}")):
             yield f"with `--python 3.{minor}`, torch {build.name} fits"

@@ -10,20 +10,20 @@ from urllib.parse import urlsplit
 
 from packaging.utils import canonicalize_name
 
-from envfix.catalog.imports import distribution_of, is_well_known, providers_of
+from envfix.catalog.imports import distribution_of, is_well_known, providers_of, standard_modules
 from envfix.catalog.packages import facts_of, torch_family
 from envfix.errors import InputError
 from envfix.model.plan import PlanChange
+from envfix.model.versions import as_range
 from envfix.project.entries import Entry, Requirements, listing, unread_note
 from envfix.project.markers import all_of, marked
 from envfix.project.pip_format import file_url_path, rebased, rewritten
 from envfix.project.repository.files import own_files, text_or_nothing
-from envfix.project.repository.imports import STANDARD_MODULES, ThirdPartyImport, find_module
+from envfix.project.repository.imports import ThirdPartyImport, find_module
 from envfix.project.repository.locks import find_lock
 from envfix.project.repository.package import ProjectMetadata
 from envfix.project.repository.readme import InstallStep, Readme
 from envfix.project.requirements import read_project, refuse_private_indexes, split_sections
-from envfix.project.specifiers import as_range
 
 _FILE = re.compile(
     r".*(requirement|(?<!f)req)s?([-_.].*)?\.(txt|in)"  # `word_freq.txt` is data
@@ -224,7 +224,7 @@ class Dependencies:
             instead, why = name, "its path exists only on the author's machine"
         elif entry.location or is_well_known(name):
             return entry
-        elif name in STANDARD_MODULES or name == "python":
+        elif name in standard_modules() or name == "python":
             instead, why = "", "it is a part of Python"
         elif instead := distribution_of(_IMPORT_NAMES.get(name, "")) or "":
             why = f"the package that provides it is {instead}"

@@ -4,20 +4,18 @@ import ast
 import contextlib
 import os
 import re
-import sys
 import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 
+from envfix.catalog.imports import standard_modules
 from envfix.project.entries import Place
 from envfix.project.repository.files import text_or_nothing
 from envfix.project.repository.statements import certain_statements, checks_a_version, notebook_code
 
 MAX_MODULES = 5000
-# Some Pythons that envfix builds for still have these.
-STANDARD_MODULES = sys.stdlib_module_names | {"distutils", "imp", "cgi", "audioop", "imghdr"}
 _IMPORT_LINE = re.compile(r"(?m)^(?:import \w|from [\w.]+ import )(?:\([^)]*\)|.)*")
 
 
@@ -74,7 +72,7 @@ def reached_imports(files: Sequence[Path], folders: Sequence[Path]) -> list[Thir
                     new = [p for p in own if p and p.suffix == ".py" and p not in seen]
                     seen.update(new)
                     queue += new if len(queue) < MAX_MODULES else []
-                elif parts[0] not in STANDARD_MODULES:
+                elif parts[0] not in standard_modules():
                     place = Place(file, node.lineno)
                     found.append(ThirdPartyImport(module, ast.unparse(node), place))
                     if isinstance(node, ast.ImportFrom):
