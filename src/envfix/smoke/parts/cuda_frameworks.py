@@ -14,7 +14,7 @@ import mmap
 import os
 import re
 import sys
-from typing import Any, Iterable
+from typing import Any
 
 from envfix.smoke.parts.task import CheckError, NotOfferedError, Task
 
@@ -28,9 +28,12 @@ _LOADS = "finds its CUDA libraries; no GPU was used"
 
 
 def check_jax(task: Task) -> str:
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # or it takes 75% of each GPU
     jax = importlib.import_module("jax")
-    plugins = [name for name in ("jax_cuda13_plugin", "jax_cuda12_plugin") if _installed(name)]
-    if not _meant_for_gpu(task, "jax", bool(plugins)) or not task.on_gpu:
+    plugins = _installed("jax_cuda??_plugin")
+    # Before there were plugins, jaxlib itself had a CUDA build.
+    for_gpu = _meant_for_gpu(task, "jax", bool(plugins or _installed("jaxlib/cuda/*.so")))
+    if not task.on_gpu:
         jax.config.update("jax_platforms", "cpu")
     devices = jax.devices()
     if task.on_gpu and devices[0].platform == "cpu":
@@ -40,16 +43,13 @@ def check_jax(task: Task) -> str:
         _compare((matrix @ matrix).ravel().tolist(), _SQUARE)
     if task.on_gpu:
         return _on_gpus(task, "JAX", jax, [device.device_kind for device in devices])
-    if not _meant_for_gpu(task, "jax", bool(plugins)):
+    if not (for_gpu and plugins):
         return f"JAX {jax.__version__} computes on the CPU"
-    loader = getattr(
-        importlib.import_module(f"jax_plugins.xla_cuda{plugins[0][8:10]}"),
-        "_load_nvidia_libraries",
-        None,
-    )
-    if loader:
-        loader()
-    versions = importlib.import_module(f"{plugins[0]}._versions")
+    cuda = max(plugins).split("_")[1]
+    backend = importlib.import_module(f"jax_plugins.xla_{cuda}")
+    if hasattr(backend, "_load_nvidia_libraries"):
+        backend._load_nvidia_libraries()
+    versions = importlib.import_module(f"jax_{cuda}_plugin._versions")
     for library in ("cudnn", "cufft", "cusolver", "cublas", "cusparse"):
         getattr(versions, f"{library}_get_version", int)()
     return f"JAX {jax.__version__} {_LOADS}"
@@ -103,7 +103,7 @@ def _load_as_tensorflow_does(folder: str) -> None:
 
 
 def check_cupy(task: Task) -> str:
-    if task.cpu_only or not _meant_for_gpu(task, "cupy", True):
+    if not _meant_for_gpu(task, "cupy", True):
         raise NotOfferedError("CuPy computes only on a GPU")
     try:
         cupy = importlib.import_module("cupy")
@@ -132,12 +132,13 @@ def check_onnxruntime(task: Task) -> str:
     ort, numpy = importlib.import_module("onnxruntime"), importlib.import_module("numpy")
     folder, cuda = os.path.dirname(ort.__file__ or ""), "CUDAExecutionProvider"
     providers = glob.glob(os.path.join(glob.escape(folder), "capi", "*providers_cuda.*"))
-    for_gpu = _meant_for_gpu(task, "onnxruntime", bool(providers))
-    if for_gpu and cuda not in ort.get_available_providers():
+    offered = cuda in ort.get_available_providers()
+    for_gpu = _meant_for_gpu(task, "onnxruntime", offered or bool(providers))
+    if for_gpu and not offered:
         raise CheckError(
             "the CPU build of onnxruntime has overwritten the files of onnxruntime-gpu"
         )
-    if for_gpu and sys.platform == "linux":
+    if for_gpu and providers and sys.platform == "linux":
         _open_named_in(providers[0])
     provider = cuda if task.on_gpu else "CPUExecutionProvider"
     session = ort.InferenceSession(
@@ -159,19 +160,15 @@ def check_ctranslate2(task: Task) -> str:
     ct2, numpy = importlib.import_module("ctranslate2"), importlib.import_module("numpy")
     pattern = f"{glob.escape(os.path.dirname(ct2.__file__ or ''))}.libs/libctranslate2*"
     libraries = [ctypes.CDLL(path) for path in glob.glob(pattern)]
-    for_gpu = _meant_for_gpu(
-        task,
-        "ctranslate2",
-        sys.platform == "win32" or any(hasattr(each, "cublasCreate_v2") for each in libraries),
-    )
+    # Only the Linux wheels keep their library there. Other builds are known by seeing a GPU.
+    sees_gpu = task.on_gpu and ct2.get_cuda_device_count() > 0
+    has_cuda = sys.platform == "win32" or any(hasattr(one, "cublasCreate_v2") for one in libraries)
+    for_gpu = _meant_for_gpu(task, "ctranslate2", sees_gpu or has_cuda)
     for library in libraries if for_gpu else ():
         # These open cuBLAS and cuDNN as a model would, and end the process if one is missing.
         for name in ("cublasCreate_v2", "cudnnCreateTensorDescriptor"):
-            status = (
-                getattr(library, name)(ctypes.byref(ctypes.c_void_p()))
-                if hasattr(library, name)
-                else 0
-            )
+            create = getattr(library, name, None)
+            status = create(ctypes.byref(ctypes.c_void_p())) if create else 0
             if status and task.on_gpu:
                 raise CheckError(f"{name} fails with status {status}")
     matrix = numpy.array(_MATRIX, dtype="float32")
@@ -179,7 +176,7 @@ def check_ctranslate2(task: Task) -> str:
     if not hasattr(storage, "to_device"):
         return f"CTranslate2 {ct2.__version__} {_LOADS if for_gpu else 'imports'}"
     if task.on_gpu:
-        if not ct2.get_cuda_device_count():
+        if not sees_gpu:
             raise CheckError("CTranslate2 found no GPU, and would fall back to the CPU")
         storage = storage.to_device(ct2.Device.cuda)
     storage = storage.to(ct2.DataType.float16).to(ct2.DataType.float32).to_device(ct2.Device.cpu)
@@ -200,8 +197,10 @@ def _meant_for_gpu(task: Task, module: str, has_gpu_code: bool) -> bool:
     return not (reason or task.cpu_only)
 
 
-def _installed(module: str) -> bool:
-    return any(os.path.isdir(os.path.join(folder, module)) for folder in sys.path)
+def _installed(pattern: str) -> list[str]:
+    """The names of what matches below the folders of `sys.path`."""
+    patterns = (os.path.join(glob.escape(folder), pattern) for folder in sys.path)
+    return [os.path.basename(path) for each in patterns for path in glob.glob(each)]
 
 
 def _open_named_in(path: str) -> None:
@@ -215,11 +214,12 @@ def _open_named_in(path: str) -> None:
             raise CheckError(f"{os.path.basename(path)} needs {error}") from None
 
 
-def _compare(result: Iterable[float], reference: Iterable[float]) -> None:
-    pairs = list(zip(result, reference))
-    wrong = [(got, wanted) for got, wanted in pairs if not abs(got - wanted) <= 1e-3]
-    if wrong or not pairs:
-        raise CheckError(f"{len(wrong)} of {len(pairs)} results are wrong, such as {wrong[:1]}")
+def _compare(result: list[float], reference: list[float]) -> None:
+    if len(result) != len(reference):
+        raise CheckError(f"wrong result: it has {len(result)} numbers, not {len(reference)}")
+    for got, wanted in zip(result, reference):
+        if not abs(got - wanted) <= 1e-3:
+            raise CheckError(f"wrong result: it has {got:g} where {wanted:g} is right")
 
 
 def _on_gpus(task: Task, title: str, module: Any, names: list[str]) -> str:

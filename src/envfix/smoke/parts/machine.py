@@ -53,16 +53,15 @@ class Run:
             if driver.hung:
                 self._record("kernel-driver", "cuda", driver)
                 return
+        device = "cuda" if expected else "cpu"
         for module in options.imports:
-            self._check_package("import", module, "cpu")
+            self._check_imports([module], device)
         if not options.no_requirements:
             done = {*options.imports, *frameworks}
-            self._import_requested(
-                [m for m in requested_modules() if m not in done], bool(expected)
-            )
+            self._check_imports([name for name in requested_modules() if name not in done], device)
         for module in frameworks:
             if module != "torch":
-                self._check_package("framework", module, "cuda" if expected else "cpu", options.cpu)
+                self._check_framework(module, device, options.cpu)
         if "torch" in frameworks:
             self.workers = self._find_devices(expected or 0, options.cpu)
         else:
@@ -90,23 +89,22 @@ class Run:
         self._pool.stop([worker])
         return outcome
 
-    def _check_package(self, kind: str, module: str, device: str, cpu_only: bool = False) -> None:
-        self._announce(f"{kind}-{module}")
-        outcome = self._ask_new_process(kind, device, module=module, cpu_only=cpu_only)
+    def _check_framework(self, module: str, device: str, cpu_only: bool) -> None:
+        self._announce(f"framework-{module}")
+        outcome = self._ask_new_process("framework", device, module=module, cpu_only=cpu_only)
         self._gpus_of_others.update(outcome.facts.get("gpus", {}))
-        self._record(f"{kind}-{module}", device, outcome)
+        self._record(f"framework-{module}", device, outcome)
 
-    def _import_requested(self, modules: list[str], on_gpu: bool) -> None:
+    def _check_imports(self, modules: list[str], device: str) -> None:
         """They share a process until one fails, since most of them load torch."""
-        worker = None
+        worker = self._pool.add(device)
         for module in modules:
             self._announce(f"import-{module}")
-            worker = worker or self._pool.add("cuda" if on_gpu else "cpu")
             [outcome] = self._pool.ask([worker], "import", module=module)
             self._record(f"import-{module}", "cpu", outcome)
-            if outcome.status != "pass" or module == modules[-1]:
+            if outcome.status != "pass":
                 self._pool.stop([worker])
-                worker = None
+        self._pool.stop([worker])
 
     def _test_torch(self) -> None:
         tested = self.workers if self._gpus else self.workers[:1]
