@@ -15,6 +15,7 @@ from envfix.extensions.inspection import SourceTraits, inspect_source
 from envfix.extensions.parts.cache import cache_folder, made_once
 from envfix.extensions.parts.jobs import parallel_jobs
 from envfix.extensions.parts.running import first_error
+from envfix.extensions.parts.sources import source_identity
 from envfix.extensions.parts.wheels import read_record
 from envfix.extensions.recipe import recipe_for, toolchain_for
 from envfix.extensions.script import build_script
@@ -180,3 +181,17 @@ def test_the_stored_record_of_a_build_opens(tmp_path):
     sample = Path(__file__).parents[1] / "formats/simulated-built-wheel-1.json"
     record = read_record(write(tmp_path, {"envfix-compiled.json": sample.read_text()}))
     assert Package.from_json(record["package"]).build.toolchain.targets == ("8.6",)
+
+
+def test_a_build_tool_keeps_its_line_for_each_python(tmp_path):
+    lines = ['numpy<2; python_version < "3.13"', 'numpy>=2; python_version >= "3.13"']
+    write(tmp_path, {"pyproject.toml": f"[build-system]\nrequires = {['torch', *lines]}"})
+    assert inspect_source(tmp_path).build_requires == tuple(lines)
+
+
+@pytest.mark.parametrize("suffix", ["cuh", "hh", "hxx", "inc", "ipp", "tcc", "tpp"])
+def test_an_edited_header_is_another_source(tmp_path, suffix):
+    package = {"path": str(write(tmp_path, {f"csrc/op.{suffix}": "one"}))}
+    before = source_identity(package)
+    write(tmp_path, {f"csrc/op.{suffix}": "two"})
+    assert source_identity(package) != before

@@ -54,11 +54,11 @@ def inspect_source(folder: Path) -> SourceTraits:
         for module, optional in _imports(tree):
             imports.add(module)
             certain |= set() if optional else {module}
-    named = {canonicalize_name(requirement.name): requirement for requirement in declared}
+    named = {canonicalize_name(requirement.name) for requirement in declared}
     # An isolated build cannot import a Cython that was never declared, and envfix's builder can.
-    if not ("Cython" in certain and "cython" not in named) and not (
-        "torch" in {*certain, *named} or ("torch" in imports and _TORCH_BUILDER.search(script))
-    ):
+    lacks_cython = "Cython" in certain and "cython" not in named
+    has_torch_extension = "torch" in imports and _TORCH_BUILDER.search(script)
+    if not ("torch" in {*certain, *named} or has_torch_extension or lacks_cython):
         return SourceTraits()
     has_cuda = any(path.suffix == ".cu" for path in source_files(folder))
     return SourceTraits(
@@ -66,7 +66,7 @@ def inspect_source(folder: Path) -> SourceTraits:
         has_cuda=has_cuda or "CUDAExtension" in script,
         builds_cuda=has_cuda and "CUDAExtension" in script,
         standards=frozenset(standards),
-        build_requires=tuple(str(line) for name, line in named.items() if name != "torch"),
+        build_requires=tuple(str(line) for line in declared if line.name.lower() != "torch"),
         imports=frozenset(imports),
         variables=tuple(sorted(set(_VARIABLE.findall(script)))),
         metadata_from_script=bool(script) and not _has_static_metadata(folder),

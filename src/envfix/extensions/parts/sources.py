@@ -11,7 +11,9 @@ from typing import Any
 
 from envfix.extensions.parts.cache import digest_of
 
-SOURCE_SUFFIXES = re.compile(r"\.(py|pyx|pxd|pyi|toml|cfg|in|c|cc|cpp|cxx|cu|cuh|h|hpp|inl|cmake)$")
+_SOURCE_SUFFIXES = re.compile(
+    r"\.(py|pyx|pxd|pyi|toml|cfg|in|cmake|c|cc|cpp|cxx|cu|cuh|h|hh|hpp|hxx|inc|inl|ipp|tcc|tpp)$"
+)
 _NOT_SOURCE = re.compile(r"\..*|__pycache__|.*\.egg-info|node_modules")
 _BUILD_OUTPUT = ("build", "dist")
 _NOT_SOURCE_MARKS = ("pyvenv.cfg", "conda-meta", "pylock.toml")
@@ -40,7 +42,7 @@ def source_identity(package: Mapping[str, Any]) -> object:
     digests = {}
     for path in source_files(folder):
         packaged = path.with_name("__init__.py").exists() and ".so" not in path.suffixes
-        code = SOURCE_SUFFIXES.search(path.name) or path.name == "CMakeLists.txt"
+        code = _SOURCE_SUFFIXES.search(path.name) or path.name == "CMakeLists.txt"
         live = package.get("editable") and path.suffix == ".py" and path.name != "setup.py"
         if (code or (packaged and not package.get("editable"))) and not live:
             digests[str(path.relative_to(folder))] = hashlib.sha256(path.read_bytes()).hexdigest()
