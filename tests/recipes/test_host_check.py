@@ -69,6 +69,8 @@ def test_it_agrees_with_the_judge(monkeypatch, release, platforms):
             "could not check the GPUs: nvmlInitWithFlags gives error 18",
         ),
         ({"fault": "hang"}, {}, 0, "does not answer"),
+        ({}, {"ENVFIX_PROBE_SECONDS": "30s"}, 0, "is not a number of seconds"),
+        ({}, {"ENVFIX_PROBE_SECONDS": "inf"}, 0, "is not a number of seconds"),
     ],
 )
 def test_what_it_says(tmp_path, machine, variables, code, line):

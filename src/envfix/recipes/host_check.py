@@ -114,14 +114,21 @@ def _verdict(no_gpu: str) -> tuple[int, str]:
     return 0, "" if devices else no_gpu
 
 
-def _main(no_gpu: str = "") -> None:
-    """`no_gpu` is what to say on a machine that has none."""
+def _verdict_in_time(no_gpu: str) -> tuple[int, str]:
     answers = [(0, "could not check the GPUs: the NVIDIA driver does not answer")]
     asking = threading.Thread(target=lambda: answers.append(_verdict(no_gpu)))
     asking.start()
     seconds = 8 + 4 * len(glob.glob("/dev/nvidia[0-9]*"))  # a healthy GPU can take 3 s to start
-    asking.join(float(os.environ.get("ENVFIX_PROBE_SECONDS") or seconds))
-    code, line = answers[-1]
+    try:
+        asking.join(float(os.environ.get("ENVFIX_PROBE_SECONDS") or seconds))
+    except (ValueError, OverflowError):  # a traceback would exit with 1, which means "does not fit"
+        return 0, "could not check the GPUs: `ENVFIX_PROBE_SECONDS` is not a number of seconds"
+    return answers[-1]
+
+
+def _main(no_gpu: str = "") -> None:
+    """`no_gpu` is what to say on a machine that has none."""
+    code, line = _verdict_in_time(no_gpu)
     if line:
         sys.stderr.write(f"envfix: {line}\n")
         sys.stderr.flush()
