@@ -15,6 +15,7 @@ from simulated_extension import add_build_tools
 from source_package import add_sdist
 from user import H100, UV
 
+from envfix.catalog.frameworks import library_wheels
 from envfix.errors import OutsideError
 from envfix.recipes.build import pod_warning
 from envfix.recipes.engine import Engine
@@ -266,3 +267,29 @@ def test_setup_sh_refuses_a_machine_that_does_not_fit_before_it_downloads(user, 
     assert (pypi.requests, (user.folder / ".venv").exists()) == ([], False)
     user.run("gpu-env/setup.sh", ENVFIX_NO_HOST_CHECK="1", **old).ok()
     assert user.packages()["torch"] == "2.14.1"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("requirements", "required"),
+    [(["extra"], True), (["extra", "--no-torch"], False), (["cupy-cuda12x", "--no-torch"], True)],
+)
+def test_a_pod_requires_a_gpu_only_if_the_smoke_test_can_use_one(
+    user, pypi, requirements, required
+):
+    pypi.add("cupy-cuda12x", "13.6.0")
+    for library in library_wheels(12).values():
+        pypi.add(library.package, library.specifier.strip("=*") + "9.9")
+    user.envfix("resolve", *H100, *requirements).ok()
+    assert (b"--require-gpu" in user.files()["setup.sh"]) == required
+
+
+@pytest.mark.slow
+def test_a_plan_without_gpu_packages_passes_on_a_pod_and_on_kaggle(user):
+    python = ("--python", f"3.{sys.version_info.minor}")
+    user.envfix("resolve", "extra", "--no-torch", "--format", "kaggle", *python).ok()
+    rented = {"KAGGLE_KERNEL_RUN_TYPE": "Batch", "ENVFIX_PYTHON": sys.executable}
+    user.run("gpu-env/setup.sh", **rented).ok()
+    shutil.copy(user.folder / "gpu-env/smoke.py", user.folder / "gpu-env/image")
+    test = "import notebook_setup; notebook_setup.smoke_test()"
+    user.run(".venv/bin/python", "-c", test, PYTHONPATH="gpu-env/image", **rented).ok()

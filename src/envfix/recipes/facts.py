@@ -9,8 +9,10 @@ from typing import Any
 from urllib.parse import urlsplit
 from urllib.request import url2pathname
 
+from envfix.catalog.frameworks import gpu_frameworks
 from envfix.catalog.packages import facts_of
-from envfix.model.plan import Package
+from envfix.model.plan import Package, Plan
+from envfix.smoke.parts.frameworks import FRAMEWORKS
 
 
 def platform_facts(name: str) -> Any:
@@ -24,6 +26,14 @@ def in_torch_layer(package: Package) -> bool:
 
 def system_packages(packages: Iterable[Package]) -> list[str]:
     return sorted({name for package in packages for name in facts_of(package.name).system_packages})
+
+
+def smoke_test_uses_gpu(plan: Plan) -> bool:
+    """Whether the plan has a package with which the smoke test computes on a GPU."""
+    modules = {each.module for name, each in gpu_frameworks().items() if name in plan.stack.pins}
+    on_cpu = {p.preloads.module for p in plan.packages if p.preloads and p.preloads.on_cpu}
+    cuda_torch = plan.stack.torch and plan.stack.torch.cuda
+    return not plan.cpu_only and bool(cuda_torch or (modules - on_cpu) & FRAMEWORKS.keys())
 
 
 def local_file(url: str | None) -> Path | None:

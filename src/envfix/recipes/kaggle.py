@@ -177,6 +177,7 @@ def _lock(plan: Plan, image: Preset, wheels: Mapping[str, WheelFile] | None) -> 
     return {
         "python": plan.python,
         "cpu": plan.cpu_only,
+        "uses_gpu": facts.smoke_test_uses_gpu(plan),
         "image": {name: image.image[name] for name in provided if name in torch_family()},
         "libraries": {name: v for name, v in provided.items() if name not in torch_family()},
         "packages": entries,

@@ -68,9 +68,11 @@ def install() -> None:
 
 
 def smoke_test() -> None:
-    # A notebook can be started without its accelerator.
-    on_kaggle = ["--require-gpu"] if "KAGGLE_KERNEL_RUN_TYPE" in os.environ else []
-    if _run(sys.executable, _HERE / "smoke.py", *(["--cpu"] if _lock()["cpu"] else on_kaggle)):
+    lock = _lock()
+    flags = ["--cpu"] if lock["cpu"] else []
+    if lock["uses_gpu"] and "KAGGLE_KERNEL_RUN_TYPE" in os.environ:
+        flags.append("--require-gpu")  # a notebook can be started without its accelerator
+    if _run(sys.executable, _HERE / "smoke.py", *flags):
         raise StopError("the smoke test did not pass; its report is above")
 
 
