@@ -12,8 +12,6 @@ from envfix.smoke.parts.text import counted
 
 # NCCL picks its protocol and algorithm by size, and some faults show only on large messages.
 _MESSAGE_SIZES = (3, 4099, 1 << 21)
-
-
 _PERIOD = 251
 _TIMED_BYTES = {"nccl": 128 << 20, "gloo": 16 << 20}
 _TIMED_ROUNDS = 5

@@ -38,7 +38,6 @@ def isolate(
         del suspects[: len(pairs)]
         run(pairs)
     bad = [node for node in nodes if node not in good]
-    return (
-        bad,
-        "" if bad else "no single node is at fault: every node passed when paired with another",
-    )
+    if bad:
+        return bad, ""
+    return [], "no single node is at fault: every node passed when paired with another"

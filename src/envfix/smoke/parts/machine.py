@@ -24,7 +24,7 @@ _OFF_BY_DEFAULT = (
 _ONE_RANK = "with one GPU, this proves only that NCCL starts; no data moves between GPUs"
 
 
-class Run:
+class MachineTest:
     """One smoke test: which checks run where, and what they found."""
 
     def __init__(self, pool: Pool, announce: Callable[[str], None] = progress) -> None:
@@ -179,7 +179,7 @@ class Run:
     def _run_collectives(self) -> None:
         device = ",".join(self._gpus) or "cpu"
         self._announce("allreduce")
-        outcome = self._run_across("allreduce")
+        outcome = self._run_collective("allreduce")
         if outcome.status == "fail" and self._gpus:
             found, remark = find_workaround(self._passes_with)
             self._workaround = found or []
@@ -188,17 +188,19 @@ class Run:
         self.connects = outcome.status == "pass" or bool(self._workaround)
         self._record("allreduce", device, outcome)
         self._announce("broadcast")
-        self._record("broadcast", device, noting(self._run_across("broadcast"), self._workaround))
+        self._record(
+            "broadcast", device, noting(self._run_collective("broadcast"), self._workaround)
+        )
 
     def _passes_with(self, switches: Sequence[str]) -> bool:
         self._announce(f"allreduce again{with_switches(switches)}")
         self._renew(switches)
-        return self._run_across("allreduce").status == "pass"
+        return self._run_collective("allreduce").status == "pass"
 
     def _renew(self, switches: Sequence[str]) -> None:
         self._pool.renew(as_settings(switches), network=False)
 
-    def _run_across(self, name: str) -> CheckOutcome:
+    def _run_collective(self, name: str) -> CheckOutcome:
         workers = self.workers
         if len(workers) > 1 and has_mig(self._gpus):
             return CheckOutcome("skip", NO_MIG)

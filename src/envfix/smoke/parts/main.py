@@ -13,13 +13,13 @@ import time
 from pathlib import Path
 from typing import Any, Callable, Sequence
 
+from envfix.smoke.parts.agent import Agent, node_name
 from envfix.smoke.parts.children import guard, serve
-from envfix.smoke.parts.cluster import Cluster, stranded_report
+from envfix.smoke.parts.cluster import ClusterTest, stranded_report
+from envfix.smoke.parts.connection import JobConnectionError, reach_rank_0
 from envfix.smoke.parts.frameworks import FRAMEWORKS
 from envfix.smoke.parts.job import ClusterJob, JobError, find_job
-from envfix.smoke.parts.link import LinkError, reach_rank_0
-from envfix.smoke.parts.machine import Run
-from envfix.smoke.parts.member import Member, node_name
+from envfix.smoke.parts.machine import MachineTest
 from envfix.smoke.parts.pool import CHECK_SECONDS, GRACE_SECONDS, Pool
 from envfix.smoke.parts.report import build_report, render
 from envfix.smoke.parts.text import HANDOVER_LINE, note
@@ -114,36 +114,36 @@ def main(arguments: Sequence[str], defaults: Sequence[str] = ()) -> int:
     except OSError as error:
         hint = "the script must be able to start processes and write to the temporary folder"
         return _give_up(f"cannot run the checks: {error}", hint, options)
-    except LinkError as error:
+    except JobConnectionError as error:
         return _give_up(f"rank 0 {error}", "name a free port with `--port`", options)
     return 1 if verdict == "failed" or (options.require_gpu and verdict == "cpu-only") else 0
 
 
 def _alone(options: argparse.Namespace) -> str:
     with contextlib.closing(Pool(options.timeout, options.cpu)) as pool:
-        run = Run(pool)
-        run.run(options)
+        test = MachineTest(pool)
+        test.run(options)
         pool.finish()
-    return _publish(run.report(), options)
+    return _publish(test.report(), options)
 
 
 def _in_job(job: ClusterJob, options: argparse.Namespace) -> str:
     """No task leaves before the report is out: launchers end the others when one exits with 1."""
     if job.rank == 0:
-        with contextlib.closing(Cluster(job, options)) as cluster:
+        with contextlib.closing(ClusterTest(job, options)) as cluster:
             try:
                 cluster.run()
             except SystemExit:
                 _publish(cluster.report(), options, wait=None)
                 raise
-            verdict = _publish(cluster.report(), options, cluster.hub.pump)
-            cluster.hub.dismiss(verdict)
+            verdict = _publish(cluster.report(), options, cluster.coordinator.pump)
+            cluster.coordinator.dismiss(verdict)
         return verdict
     try:
-        link = reach_rank_0(job, job.ports(options.port), options.timeout or CHECK_SECONDS)
-        with link.connection:
-            verdict = Member(job, link, options).serve()
-    except LinkError as error:
+        connection = reach_rank_0(job, job.ports(options.port), options.timeout or CHECK_SECONDS)
+        with connection.socket:
+            verdict = Agent(job, connection, options).serve()
+    except JobConnectionError as error:
         if job.local_rank == 0:
             return _publish(stranded_report(job, str(error)), options)
         note(f"rank {job.rank}: rank 0 {error}")

@@ -47,9 +47,7 @@ def find_workaround(
             needed = fewer
     # A fault that comes and goes would give the credit to whichever switch was being tried.
     if passes_with(given):
-        return list(
-            given
-        ), "it passed when it was tried again unchanged, so the fault comes and goes"
+        return [*given], "it passed when it was tried again unchanged, so the fault comes and goes"
     return [*given, *needed], f"it passes{with_switches([*given, *needed])}"
 
 

@@ -1,4 +1,4 @@
-"""One task of a job: it tests its GPUs and takes part in collectives, as rank 0 orders."""
+"""Each task of a job runs an Agent, which tests its GPUs and joins collectives as rank 0 orders."""
 
 from __future__ import annotations
 
@@ -14,9 +14,9 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from envfix.smoke.parts.connection import BEAT_SECONDS, Connection, listen
 from envfix.smoke.parts.job import ClusterJob, can_open
-from envfix.smoke.parts.link import BEAT_SECONDS, Connection, listen
-from envfix.smoke.parts.machine import Run
+from envfix.smoke.parts.machine import MachineTest
 from envfix.smoke.parts.pool import Pool
 from envfix.smoke.parts.task import Group
 from envfix.smoke.parts.text import progress
@@ -24,21 +24,23 @@ from envfix.smoke.parts.text import progress
 _COMMON_SETTINGS = r"NCCL_(?!DEBUG|HOSTID|COMM_ID|TOPO_DUMP|GRAPH_DUMP)\w+"
 
 
-class Member:
-    def __init__(self, job: ClusterJob, link: Connection, options: argparse.Namespace) -> None:
+class Agent:
+    def __init__(
+        self, job: ClusterJob, connection: Connection, options: argparse.Namespace
+    ) -> None:
         self._job = job
-        self._link = link
+        self._connection = connection
         self._options = options
         self._orders: collections.deque[dict[str, Any]] = collections.deque()
         self._doing = ""
 
     def serve(self) -> str:
         """Follow orders to the end, and return the job's verdict."""
-        self._link.send(hello=_introduction(self._job))
+        self._connection.send(hello=_introduction(self._job))
         try:
             return self._obey()
         except OSError as error:
-            self._link.send(error=f"cannot run the checks ({error})")
+            self._connection.send(error=f"cannot run the checks ({error})")
             raise
 
     def _obey(self) -> str:
@@ -48,14 +50,14 @@ class Member:
                     pool = Pool(self._options.timeout, self._options.cpu)
                     stack.callback(pool.close)
                     pool.should_stop = self._should_stop
-                    run = Run(pool, self._announce)
-                    run.run(self._options)
+                    test = MachineTest(pool, self._announce)
+                    test.run(self._options)
                     stack.callback(pool.finish)
-                    devices = [worker.device for worker in run.workers if run.connects]
-                    self._reply(report=run.report(), devices=devices, facts=_machine_facts())
+                    devices = [worker.device for worker in test.workers if test.connects]
+                    self._reply(report=test.report(), devices=devices, facts=_machine_facts())
                 elif order["do"] == "regroup":
                     self._begin("a new import of torch")
-                    fault = run.regroup(order["switches"])
+                    fault = test.regroup(order["switches"])
                     with listen([0]) as probe:
                         port = probe.getsockname()[1]
                     self._reply(fault=fault, port=port)
@@ -63,7 +65,7 @@ class Member:
                     self._begin(f"{order['name']} across the nodes")
                     group = Group(**order["group"])
                     group.store = group.store or self._address_of_rank_0()
-                    outcomes = pool.ask(run.workers, order["name"], group)
+                    outcomes = pool.ask(test.workers, order["name"], group)
                     self._reply(outcomes=[vars(outcome) for outcome in outcomes])
         return str(order["verdict"])
 
@@ -77,12 +79,14 @@ class Member:
         return bool(self._orders)
 
     def _listen(self, seconds: float) -> None:
-        self._link.beat(doing=self._doing)
-        self._orders.extend(message for message in self._link.receive(seconds) if "do" in message)
+        self._connection.beat(doing=self._doing)
+        self._orders.extend(
+            message for message in self._connection.receive(seconds) if "do" in message
+        )
 
     def _begin(self, step: str) -> None:
         self._doing = step
-        self._link.send(doing=step)
+        self._connection.send(doing=step)
 
     def _announce(self, name: str) -> None:
         self._begin(name)
@@ -91,10 +95,10 @@ class Member:
 
     def _reply(self, **reply: Any) -> None:
         self._doing = ""
-        self._link.send(doing="", reply=reply)
+        self._connection.send(doing="", reply=reply)
 
     def _address_of_rank_0(self) -> str:
-        return self._link.connection.getpeername()[0] if self._job.rank else "127.0.0.1"
+        return self._connection.socket.getpeername()[0] if self._job.rank else "127.0.0.1"
 
 
 def node_name() -> str:

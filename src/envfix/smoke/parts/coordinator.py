@@ -10,18 +10,20 @@ import time
 from dataclasses import dataclass, field
 from typing import Any, Callable, Sequence
 
+from envfix.smoke.parts.connection import Connection, JobConnectionError, greet
 from envfix.smoke.parts.job import ClusterJob
-from envfix.smoke.parts.link import Connection, LinkError, greet
 from envfix.smoke.parts.pool import GRACE_SECONDS
 from envfix.smoke.parts.text import listed, note
 
 _REMINDER_SECONDS = 15.0
-_HUB_POLL_SECONDS = 0.05
+_PUMP_SECONDS = 0.05
 
 
 @dataclass(eq=False)
 class Peer:
-    link: Connection
+    """The Agent of one task, as rank 0 sees it."""
+
+    connection: Connection
     address: str
     rank: int = -1
     name: str = ""
@@ -41,10 +43,10 @@ class Peer:
 
     def order(self, do: str, **details: Any) -> None:
         self.busy, self.reply = not self.lost, {}
-        self.link.send(do=do, **details)
+        self.connection.send(do=do, **details)
 
 
-class Hub:
+class Coordinator:
     def __init__(
         self, job: ClusterJob, server: socket.socket, own: socket.socket, limit: float
     ) -> None:
@@ -81,7 +83,7 @@ class Hub:
                 if any(peer.broken for peer in group):
                     going.remove(group)
                     for peer in group:
-                        peer.link.send(do="stop")
+                        peer.connection.send(do="stop")
             return not any(peer.busy for peer in self.testers)
 
         self._wait(done)
@@ -108,27 +110,27 @@ class Hub:
 
     def pump(self) -> None:
         """Take in new tasks and messages, and show the tasks that rank 0 is alive."""
-        time.sleep(_HUB_POLL_SECONDS)
+        time.sleep(_PUMP_SECONDS)
         with contextlib.suppress(OSError):
             while True:
-                connection, address = self._server.accept()
-                link = Connection(connection, self._limit)
-                self._live.append(Peer(link, re.sub(r"^::ffff:(?=\d+\.)", "", address[0])))
-                greet(link, self._job)
+                sock, address = self._server.accept()
+                connection = Connection(sock, self._limit)
+                self._live.append(Peer(connection, re.sub(r"^::ffff:(?=\d+\.)", "", address[0])))
+                greet(connection, self._job)
         for peer in list(self._live):
             try:
-                for message in peer.link.receive():
+                for message in peer.connection.receive():
                     self._take(peer, message)
-            except LinkError as error:
+            except JobConnectionError as error:
                 self._drop(peer, str(error))
             if peer.rank >= 0:
-                peer.link.beat()
+                peer.connection.beat()
 
     def dismiss(self, verdict: str) -> None:
         self._server.close()
         self.peers.clear()
         for peer in self._live:
-            peer.link.send(do="end", verdict=verdict)
+            peer.connection.send(do="end", verdict=verdict)
         # They hang up first: closing a socket with unread data resets it, and may lose the verdict.
         deadline = time.monotonic() + GRACE_SECONDS
         self._wait(lambda: not self._live or time.monotonic() > deadline)
@@ -136,7 +138,7 @@ class Hub:
     def close(self) -> None:
         self._server.close()
         for peer in self._live:
-            peer.link.connection.close()
+            peer.connection.socket.close()
 
     def _wait(self, done: Callable[[], bool]) -> None:
         reminder = time.monotonic() + _REMINDER_SECONDS
@@ -151,7 +153,7 @@ class Hub:
         if peer.rank < 0:
             self._admit(peer, message.get("hello"))
         elif "error" in message:
-            raise LinkError(message["error"])
+            raise JobConnectionError(message["error"])
         peer.doing = message.get("doing", "")
         if "reply" in message:
             peer.busy, peer.reply = False, message["reply"]
@@ -159,9 +161,9 @@ class Hub:
     def _admit(self, peer: Peer, hello: Any) -> None:
         shape = {"rank": int, "name": str, "node": str, "local_tasks": int, "view": str}
         if not isinstance(hello, dict) or {k: type(v) for k, v in hello.items()} != shape:
-            raise LinkError("did not introduce itself as a task")
+            raise JobConnectionError("did not introduce itself as a task")
         if not 0 <= hello["rank"] < self._job.tasks or hello["rank"] in self.peers:
-            raise LinkError("has a rank that is taken, or is outside this job")
+            raise JobConnectionError("has a rank that is taken, or is outside this job")
         vars(peer).update(hello)
         if not self._open:
             return
@@ -177,7 +179,7 @@ class Hub:
 
     def _drop(self, peer: Peer, reason: str) -> None:
         self._live.remove(peer)
-        peer.link.connection.close()
+        peer.connection.socket.close()
         during = f" during {peer.doing}" if peer.doing else ""
         peer.busy, peer.lost = False, f"rank {peer.rank} {reason}{during}"
         if self.peers.get(peer.rank) is peer:

@@ -20,17 +20,17 @@ BEAT_SECONDS = 1.0
 _PROTOCOL = 1
 _LONGEST_LINE = 4 << 20
 _STEP_SECONDS = 5.0
-# Ending workers that are stuck in the driver keeps a supervisor from its link for a while.
+# Ending workers that are stuck in the driver keeps a supervisor from its connection for a while.
 _LEAST_SILENCE = 20.0
 
 
-class LinkError(Exception):
+class JobConnectionError(Exception):
     """The other end cannot be reached, or is gone."""
 
 
 class Connection:
-    def __init__(self, connection: socket.socket, limit: float) -> None:
-        self.connection = connection
+    def __init__(self, sock: socket.socket, limit: float) -> None:
+        self.socket = sock
         self._patience = max(limit, _LEAST_SILENCE)
         self._heard = time.monotonic()
         self._spoke = 0.0
@@ -39,8 +39,8 @@ class Connection:
     def send(self, **message: Any) -> None:
         self._spoke = time.monotonic()
         with contextlib.suppress(OSError):  # A broken connection shows in `receive`.
-            self.connection.settimeout(self._patience)
-            self.connection.sendall(json.dumps(message).encode() + b"\n")
+            self.socket.settimeout(self._patience)
+            self.socket.sendall(json.dumps(message).encode() + b"\n")
 
     def beat(self, **message: Any) -> None:
         """Show that this end is alive, unless it has just spoken."""
@@ -50,23 +50,23 @@ class Connection:
     def receive(self, seconds: float = 0) -> list[dict[str, Any]]:
         """The messages that have come, or that come within this time."""
         try:
-            self.connection.settimeout(seconds)
-            data = self.connection.recv(1 << 16)
+            self.socket.settimeout(seconds)
+            data = self.socket.recv(1 << 16)
         except (BlockingIOError, socket.timeout):
             if time.monotonic() - self._heard > self._patience:
-                raise LinkError(f"sent nothing for {self._patience:g} s") from None
+                raise JobConnectionError(f"sent nothing for {self._patience:g} s") from None
             return []
         except OSError as error:
-            raise LinkError(f"lost its connection ({error.strerror})") from None
+            raise JobConnectionError(f"lost its connection ({error.strerror})") from None
         if not data:
-            raise LinkError("closed its connection")
+            raise JobConnectionError("closed its connection")
         self._heard = time.monotonic()
         *lines, self._pending = (self._pending + data).split(b"\n")
         with contextlib.suppress(ValueError, RecursionError):
             messages = [json.loads(line) for line in lines]
             if len(self._pending) <= _LONGEST_LINE and all(type(m) is dict for m in messages):
                 return messages
-        raise LinkError("sent a message that this script does not understand")
+        raise JobConnectionError("sent a message that this script does not understand")
 
 
 def listen(ports: Sequence[int], loopback: bool = False) -> socket.socket:
@@ -82,12 +82,12 @@ def listen(ports: Sequence[int], loopback: bool = False) -> socket.socket:
             )
         except OSError as error:
             problem = os.strerror(error.errno or 0)
-    raise LinkError(f"cannot listen on {_name_ports(ports)}: {problem}")
+    raise JobConnectionError(f"cannot listen on {_name_ports(ports)}: {problem}")
 
 
-def greet(link: Connection, job: ClusterJob) -> None:
+def greet(connection: Connection, job: ClusterJob) -> None:
     """Rank 0 speaks first, so that a task sends nothing to another program on the same port."""
-    link.send(job=job.key, protocol=_PROTOCOL)
+    connection.send(job=job.key, protocol=_PROTOCOL)
 
 
 def reach_rank_0(job: ClusterJob, ports: Sequence[int], limit: float) -> Connection:
@@ -100,25 +100,27 @@ def reach_rank_0(job: ClusterJob, ports: Sequence[int], limit: float) -> Connect
         problem = "another program or job has the port"
         try:
             with contextlib.ExitStack() as stack:
-                connection = stack.enter_context(socket.create_connection((address, port), seconds))
-                link = Connection(connection, limit)
-                greeting = link.receive(seconds)
+                sock = stack.enter_context(socket.create_connection((address, port), seconds))
+                connection = Connection(sock, limit)
+                greeting = connection.receive(seconds)
                 if greeting and greeting[0].get("job") == job.key:
                     if greeting[0].get("protocol") == _PROTOCOL:
                         stack.pop_all()
-                        return link
+                        return connection
                     problem, deadline = "it runs another version of this script", 0
                 elif not greeting:
                     problem = "it accepts the connection and says nothing"
         except (OSError, UnicodeError) as error:
             problem = getattr(error, "strerror", None) or str(error)
-        except LinkError as error:
+        except JobConnectionError as error:
             problem = f"it {error}"
         if port == ports[0] or not deadline:
             problems[address] = problem
         time.sleep(0.1)
     tried = "; ".join(f"{address}: {problem}" for address, problem in problems.items())
-    raise LinkError(f"was not reached on {_name_ports(ports)} within {limit:g} s ({tried})")
+    raise JobConnectionError(
+        f"was not reached on {_name_ports(ports)} within {limit:g} s ({tried})"
+    )
 
 
 def _name_ports(ports: Sequence[int]) -> str:

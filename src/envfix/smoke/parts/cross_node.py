@@ -5,13 +5,13 @@ from __future__ import annotations
 import itertools
 from typing import Mapping, Sequence
 
-from envfix.smoke.parts.hub import Hub, Peer
+from envfix.smoke.parts.coordinator import Coordinator, Peer
 from envfix.smoke.parts.isolate import isolate
 from envfix.smoke.parts.retry import find_workaround, noting, with_switches
 from envfix.smoke.parts.task import CheckOutcome, Group, merge_outcomes
 from envfix.smoke.parts.text import counted, listed, progress
 
-_ACROSS = {
+_CHECK_NAMES = {
     "allreduce": "allreduce-nodes",
     "broadcast": "broadcast-nodes",
     "bandwidth": "allreduce-bandwidth",
@@ -19,26 +19,26 @@ _ACROSS = {
 _FAILS_IN_A_PAIR = "failed when paired with a node that works with others"
 
 
-class Together:
-    def __init__(self, hub: Hub, devices: Mapping[Peer, list[str]]) -> None:
+class CrossNodeTest:
+    def __init__(self, coordinator: Coordinator, devices: Mapping[Peer, list[str]]) -> None:
         """`devices` has the tasks that can take part, each with the device of each worker."""
         self.checks: list[dict[str, str]] = []
         self.switches: list[str] = []
         """What the allreduce needs in order to pass."""
         self.culprits: list[str] = []
         self.bandwidth: float | None = None
-        self._hub = hub
+        self._coordinator = coordinator
         self._devices = devices
         self._nodes = list(dict.fromkeys(peer.name for peer in devices))
         self._ports: dict[Peer, int] = {}
 
     def skip(self, reason: str) -> None:
-        for name in list(_ACROSS)[len(self.checks) :]:
+        for name in list(_CHECK_NAMES)[len(self.checks) :]:
             self._record(name, CheckOutcome("skip", reason))
 
     def run(self, given: list[str], odd: Sequence[str] | None) -> None:
         """`given` are the switches that single nodes need. `odd` is None if libraries agree."""
-        progress(_ACROSS["allreduce"])
+        progress(_CHECK_NAMES["allreduce"])
         [outcome] = self._allreduce([self._nodes], given)
         self._record("allreduce", noting(outcome, given))
         self.switches = given
@@ -50,7 +50,7 @@ class Together:
             self.switches = []
         for name in ("broadcast", "bandwidth"):
             if working:
-                progress(_ACROSS[name])
+                progress(_CHECK_NAMES[name])
                 [outcome] = self._ask([self._nodes], name)
                 if "bandwidth" in outcome.facts:
                     self.bandwidth = float(f"{outcome.facts['bandwidth']:.3g}")
@@ -104,7 +104,7 @@ class Together:
         teams = [self._team(group) for group in groups]
         for peer in itertools.chain(*teams):
             peer.order("regroup", switches=list(switches))
-        self._hub.wait()
+        self._coordinator.wait()
         faults = []
         for team in teams:
             self._ports.update({peer: peer.reply.get("port", 0) for peer in team})
@@ -118,13 +118,13 @@ class Together:
         teams = [self._team(group) for group in groups]
         for team in teams:
             # Each task knows best by which address it reaches the node of rank 0.
-            store = "" if team[0].name == self._hub.peers[0].name else team[0].address
+            store = "" if team[0].name == self._coordinator.peers[0].name else team[0].address
             ranks = sum(len(self._devices[peer]) for peer in team)
             group = Group(store, ranks, port=self._ports[team[0]])
             for peer in team:
                 peer.order("run", name=name, group=vars(group))
                 group.first += len(self._devices[peer])
-        self._hub.wait(teams)
+        self._coordinator.wait(teams)
         return [merge_outcomes([one for p in team for one in self._answers(p)]) for team in teams]
 
     def _answers(self, peer: Peer) -> list[tuple[str, CheckOutcome]]:
@@ -135,10 +135,10 @@ class Together:
 
     def _team(self, nodes: Sequence[str]) -> list[Peer]:
         """The tasks on these nodes, node by node. Those beside rank 0 come first."""
-        wanted, home = set(nodes), self._hub.peers[0].name
+        wanted, home = set(nodes), self._coordinator.peers[0].name
         team = [peer for peer in self._devices if peer.name in wanted]
         return sorted(team, key=lambda peer: (peer.name != home, peer.name, peer.rank))
 
     def _record(self, name: str, outcome: CheckOutcome) -> None:
-        nodes = self._nodes if outcome.status != "skip" else self._hub.views
-        self.checks.append(outcome.check(_ACROSS[name], counted(len(nodes), "node")))
+        nodes = self._nodes if outcome.status != "skip" else self._coordinator.views
+        self.checks.append(outcome.check(_CHECK_NAMES[name], counted(len(nodes), "node")))
