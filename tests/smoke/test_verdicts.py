@@ -1,12 +1,8 @@
 """A verdict says no more than was proved. The GPUs and the libraries' messages are simulated."""
 
-import sys
-from pathlib import Path
-
 import pytest
 
-from envfix.commands.verify import assess, smoke_test
-from envfix.model.host import Host
+from envfix.commands.verify import assess
 from envfix.smoke.parts.report import render
 from envfix.smoke.runner import Check, SmokeReport
 from envfix.smoke.script import smoke_script
@@ -114,8 +110,8 @@ def test_script_of_a_plan_without_torch_claims_no_gpu(bench):
 
 def test_each_import_has_a_process_of_its_own(bench):
     bench.write("crashes.py", "import os; os.abort()")
-    imports = ("crashes", "json", "absent_module")
-    result = smoke_test(Path(sys.executable), Host(), frameworks=(), imports=imports)
+    imports = ("--import=crashes", "--import=json", "--import=absent_module")
+    result = assess(SmokeReport.from_json(bench.report("--frameworks=none", *imports).data))
     assert [(check.name, check.status) for check in result.report.checks[:3]] == [
         ("import-crashes", "fail"),
         ("import-json", "pass"),

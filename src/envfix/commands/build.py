@@ -22,7 +22,6 @@ from envfix.recipes.build import (
 )
 from envfix.recipes.engine import Engine
 from envfix.recipes.options import check_image_name
-from envfix.smoke.runner import SmokeReport
 
 
 @dataclass(frozen=True)
@@ -80,7 +79,7 @@ def build(
             machine = Host()
         gpus, why_none = gpus_for_test(engine, job.plan, machine)
     progress(f"Smoke-testing {built.image}")
-    report = SmokeReport.from_json(smoke_test_image(engine, built.image, gpus))
+    report = smoke_test_image(engine, built.image, gpus)
     if report.verdict != "cpu-only":
         return BuildResult(built, assess(report))
     untested = f"no GPU was tested: {why_none}"

@@ -86,20 +86,11 @@ def verify(
     python = interpreter_of(options.env)
     in_job = options.rank() is not None
     machine = detect_host(not options.cpu)
-    cpu, require_gpu, timeout = options.cpu, options.require_gpu, options.timeout
-    if not in_job:
-        return smoke_test(
-            python,
-            machine,
-            cpu=cpu,
-            require_gpu=require_gpu,
-            timeout=timeout,
-            requirements=True,
-            progress=progress,
-        )
+    if progress and not in_job:
+        progress(f"Smoke-testing {python}")
 
     def result_of(report: SmokeReport) -> VerifyResult:
-        return assess(report, _missed_gpu(report, machine, cpu, require_gpu))
+        return assess(report, _missed_gpu(report, machine, options.cpu, options.require_gpu))
 
     shown: list[VerifyResult] = []
 
@@ -112,10 +103,10 @@ def verify(
     report = run_smoke(
         python,
         expect_gpus=_expected_gpus(machine),
-        cpu=cpu,
-        timeout=timeout,
+        cpu=options.cpu,
+        timeout=options.timeout,
         on_line=progress,
-        on_job_report=hand_over,
+        on_job_report=hand_over if in_job else None,
         port=options.port,
     )
     return shown[0] if shown else result_of(report)
@@ -127,17 +118,15 @@ def smoke_test(
     *,
     cpu: bool = False,
     require_gpu: bool = False,
-    timeout: float | None = None,
     environ: Mapping[str, str] | None = None,
     frameworks: Sequence[str] | None = None,
-    imports: Sequence[str] = (),
     requirements: bool = False,
     progress: Callable[[str], None] | None = None,
 ) -> VerifyResult:
     """Test `python` on this machine alone, even inside a job. `machine` is what was detected.
 
-    `frameworks` must be installed: pass `()` for a plan without torch. `imports` must import,
-    and with `requirements`, so must the packages that the venv's plan was asked for.
+    `frameworks` must be installed: pass `()` for a plan without torch. With `requirements`, the
+    packages that the venv's plan was asked for must import.
     """
     if progress:
         progress(f"Smoke-testing {python}")
@@ -145,10 +134,8 @@ def smoke_test(
         python,
         expect_gpus=_expected_gpus(machine),
         cpu=cpu,
-        timeout=timeout,
         environ=environ,
         frameworks=frameworks,
-        imports=imports,
         requirements=requirements,
         on_line=progress,
     )

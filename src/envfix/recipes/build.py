@@ -1,6 +1,5 @@
 """Build the image of a plan's folder, and smoke-test it."""
 
-import json
 import re
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
@@ -22,6 +21,7 @@ from envfix.recipes.engine import Engine
 from envfix.recipes.folder import read_locked_plan
 from envfix.recipes.manifest import read_manifest
 from envfix.recipes.templates import json_text
+from envfix.smoke.runner import SmokeReport, read_report
 from envfix.system import secrets
 from envfix.system.files import write_atomically
 from envfix.system.text import read_text
@@ -68,9 +68,8 @@ def read_job(
         )
     base = base_image or arguments.get("BASE_IMAGE") or named[1]
     torch = plan.stack.torch
-    default_tag = f"gpu-env:{manifest.kind}" + (
-        f"-{torch.version}-{torch.variant}" if torch else ""
-    )
+    build = f"-{torch.version}-{torch.variant}" if torch else ""
+    tag = tag or manifest.image or f"gpu-env:{manifest.kind}{build}"
     mirror = {} if "PIP_INDEX_URL" in arguments else _mirror(plan)
     arguments = {**mirror, **arguments, "BASE_IMAGE": base}
     for name, value in arguments.items():
@@ -80,7 +79,7 @@ def read_job(
                 f"the build's `{name}` holds a login, which would stay in the image's history",
                 f"pass a URL without a login, as in `--build-arg {name}=URL`",
             )
-    return ImageJob(folder, plan, tag or manifest.image or default_tag, base, arguments)
+    return ImageJob(folder, plan, tag, base, arguments)
 
 
 def build_image(engine: Engine, job: ImageJob, network: str | None, pull: bool) -> Built:
@@ -139,15 +138,10 @@ def gpus_for_test(engine: Engine, plan: Plan, machine: Host) -> tuple[list[str],
     return [gpu.uuid or str(gpu.index) for gpu in host.gpus] if chosen else ["all"], ""
 
 
-def smoke_test_image(engine: Engine, image: str, gpus: list[str]) -> dict[str, Any]:
-    """The smoke test's report, as its `--json` gives it."""
+def smoke_test_image(engine: Engine, image: str, gpus: list[str]) -> SmokeReport:
     command = ["python", str(HOME / "smoke.py"), "--json", "--expect-gpus=1" if gpus else "--cpu"]
     status, out = engine.run(image, command, gpus)
-    try:
-        report = dict(json.loads(out.strip().rpartition("\n")[2]))
-    except (ValueError, TypeError):
-        report = {}
-    if "verdict" not in report:
+    if not (report := read_report(out)):
         raise OutsideError(
             f"`{image}` was built, but its smoke test ended with status {status} and no report",
             "the container's own output is above",

@@ -84,21 +84,20 @@ def run_smoke(
     port: int | None = None,
     environ: Mapping[str, str] | None = None,
     frameworks: Sequence[str] | None = None,
-    imports: Sequence[str] = (),
     requirements: bool = True,
 ) -> SmokeReport:
     """Smoke-test the environment of `python`, passing progress lines to `on_line`.
 
     torch must see at least `expect_gpus` devices; with None the script asks the driver. `cpu`
     ignores GPUs. `timeout` is the limit in seconds for each check. `frameworks` must be installed
-    (None asks for torch, unless another is there), and the modules in `imports` must import.
+    (None asks for torch, unless another is there).
 
     With `on_job_report` it joins the launcher's job, in which rank 0 listens on `port`. The task
     that has the report passes it to that function while the others wait, because a launcher ends
     them all once one exits with an error. The others return only the verdict, which is that of
     the report that the function returns.
     """
-    flags = ["--json", *framework_flags(frameworks), *(f"--import={name}" for name in imports)]
+    flags = ["--json", *framework_flags(frameworks)]
     flags += [] if requirements else ["--no-requirements"]
     if cpu:
         flags.append("--cpu")
@@ -106,8 +105,6 @@ def run_smoke(
         flags.append(f"--expect-gpus={expect_gpus}")
     if timeout is not None:
         flags.append(f"--timeout={timeout}")
-    if port is not None:
-        flags.append(f"--port={port}")
     try:
         script = script_file()
     except OSError as error:
@@ -115,16 +112,15 @@ def run_smoke(
     if not on_job_report:
         return _run(python, [script, *flags, "--alone"], timeout, on_line, environ)
     handover = Path(tempfile.mkdtemp(dir=script.parent), "report.json")
+    flags += ["--join", f"--handover={handover}", *([] if port is None else [f"--port={port}"])]
 
     def relay(line: str) -> None:
-        if line == HANDOVER_LINE and (report := _read_report(handover.read_text())):
+        if line == HANDOVER_LINE and (report := read_report(handover.read_text())):
             handover.rename(f"{handover}.{on_job_report(report).verdict}")
         elif on_line:
             on_line(line)
 
-    return _run(
-        python, [script, *flags, "--join", f"--handover={handover}"], timeout, relay, environ
-    )
+    return _run(python, [script, *flags], timeout, relay, environ)
 
 
 @functools.cache
@@ -154,7 +150,7 @@ def _run(
             f"cannot run `{python}`: {error.strerror or error}",
             "name a working Python 3.8 or newer, or make the environment again",
         ) from error
-    report = _read_report(finished.stdout)
+    report = read_report(finished.stdout)
     if report is not None:
         return report
     if finished.returncode is None:
@@ -167,8 +163,8 @@ def _run(
     raise InputError(message) if finished.returncode == 2 else OutsideError(message)
 
 
-def _read_report(stdout: str) -> SmokeReport | None:
-    # An environment's `sitecustomize` or `.pth` file can print before the script starts.
+def read_report(stdout: str) -> SmokeReport | None:
+    """An environment's `sitecustomize` or `.pth` file can print before and after the script."""
     _, start, text = stdout.rpartition('{"format": 1, "verdict":')
     try:
         return SmokeReport.from_json(json.JSONDecoder().raw_decode(start + text)[0])
