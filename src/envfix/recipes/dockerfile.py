@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path, PurePosixPath
 
+from envfix.catalog.packages import facts_of
 from envfix.errors import InputError
 from envfix.index.requirement_lines import hashed_lines, source_lines
 from envfix.model.finding import Finding
@@ -30,7 +31,9 @@ def image_files(plan: Plan, options: RecipeOptions) -> dict[str, str | Path]:
         "packages": [package for package in wheels if not facts.in_torch_layer(package)],
         "sources": sources,
     }
-    lacked = plan.project.system_packages if plan.project else ()
+    system_packages = {name for p in packages for name in facts_of(p.name).system_packages}
+    system_packages.update(plan.project.system_packages if plan.project else ())
+    index_url = facts.remote_index(plan)
     files: dict[str, str | Path] = {
         DOCKERFILE: fill(
             f"image/{DOCKERFILE}",
@@ -39,7 +42,7 @@ def image_files(plan: Plan, options: RecipeOptions) -> dict[str, str | Path]:
             base_image=options.base_image or _default_base(plan.python),
             platform=PLATFORMS[plan.stack.arch],
             layers=layers,
-            system_packages=sorted({*facts.system_packages(packages), *lacked}),
+            system_packages=sorted(system_packages),
             compiles=any(package.build for package in packages),
             compiles_at_run_time=any(package.jit for package in packages),
             toolkit_image=_toolkit_image(packages, options),
@@ -49,11 +52,10 @@ def image_files(plan: Plan, options: RecipeOptions) -> dict[str, str | Path]:
     }
     for layer, members in layers.items():
         if members or layer in ("torch", "packages"):
-            files |= _layer_files(layer, members, plan.index_url)
+            files |= _layer_files(layer, members, index_url)
     if plan.project:
         own = [replace(p, path=path) for p in plan.packages if (path := in_project(plan, p))]
         lines = source_lines(own, Path(PROJECT_HOME))
-        index_url = None if facts.local_file(plan.index_url) else plan.index_url
         files["image/project/git.txt"] = fill("image/layer.txt", index_url=index_url, lines=lines)
     for layer in ("sources", "project") if plan.build_constraints else ():
         if any(name.startswith(f"image/{layer}/") for name in files):
@@ -68,8 +70,14 @@ def start_files(plan: Plan) -> dict[str, str]:
     return {
         ".dockerignore": fill("image/dockerignore"),
         "image/entrypoint.sh": fill("image/entrypoint.sh", plan=plan),
-        "image/venv_steps.py": shipped("environment/venv_steps.py"),
+        **{f"image/{name}": text for name, text in install_steps(plan).items()},
     }
+
+
+def install_steps(plan: Plan) -> dict[str, str]:
+    """By name, the scripts with which an image or a notebook finishes its install."""
+    names = ["venv_steps.py", *(["settings_steps.py"] if plan.settings else [])]
+    return {name: shipped(f"environment/{name}") for name in names}
 
 
 def is_local_source(package: Package) -> bool:
@@ -133,7 +141,6 @@ def _layer_files(
 ) -> dict[str, str | Path]:
     """A folder that changes only with these packages, so that Docker keeps the layer."""
     placed, files = _carried(layer, packages)
-    index_url = None if facts.local_file(index_url) else index_url
     for name, lines in (("hashed", hashed_lines(placed)), ("git", source_lines(placed))):
         if lines or name == "hashed":
             text = fill("image/layer.txt", index_url=index_url, lines=lines)

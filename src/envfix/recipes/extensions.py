@@ -17,12 +17,13 @@ def uses_builder(package: Package) -> bool:
     return bool(package.build or package.jit)
 
 
-def builder_files(plan: Plan, packages: Sequence[Package]) -> dict[str, str]:
+def builder_files(
+    plan: Plan, packages: Sequence[Package], plan_file: str = PLAN_FILE
+) -> dict[str, str]:
     """The script, and as much of the plan as it reads. The rest can change without a new build."""
     rows = [package.to_json() for package in packages if uses_builder(package)]
-    index_url = None if facts.local_file(plan.index_url) else plan.index_url
-    part = {"format": plan.format, "index_url": index_url, "packages": rows}
-    return {BUILD_SCRIPT: build_script(), PLAN_FILE: json_text(part)} if rows else {}
+    part = {"format": plan.format, "index_url": facts.remote_index(plan), "packages": rows}
+    return {BUILD_SCRIPT: build_script(), plan_file: json_text(part)} if rows else {}
 
 
 def packed(plan: Plan, out: Path, scratch: Path) -> Plan:

@@ -2,7 +2,6 @@
 
 import json
 import re
-from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -10,22 +9,18 @@ from urllib.parse import urlsplit
 from urllib.request import url2pathname
 
 from envfix.catalog.frameworks import gpu_frameworks
-from envfix.catalog.packages import facts_of
 from envfix.model.plan import Package, Plan
 from envfix.smoke.parts.frameworks import FRAMEWORKS
 
 
+@cache
 def platform_facts(name: str) -> Any:
-    return _table()[name]
+    return json.loads((Path(__file__).parent / "data" / "platforms.json").read_bytes())[name]
 
 
 def in_torch_layer(package: Package) -> bool:
     pattern = platform_facts("torch_layer")
     return not package.is_source and bool(re.fullmatch(pattern, package.name))
-
-
-def system_packages(packages: Iterable[Package]) -> list[str]:
-    return sorted({name for package in packages for name in facts_of(package.name).system_packages})
 
 
 def smoke_test_uses_gpu(plan: Plan) -> bool:
@@ -41,6 +36,6 @@ def local_file(url: str | None) -> Path | None:
     return Path(url2pathname(parts.path)) if parts.scheme == "file" else None
 
 
-@cache
-def _table() -> Any:
-    return json.loads((Path(__file__).parent / "data" / "platforms.json").read_bytes())
+def remote_index(plan: Plan) -> str | None:
+    """The plan's index, unless it is a folder that only this machine has."""
+    return None if local_file(plan.index_url) else plan.index_url

@@ -17,15 +17,14 @@ from envfix.model.finding import Finding, worst_first
 from envfix.model.plan import Package, Plan
 from envfix.project.requirements import Requirements, read_requirements
 from envfix.recipes import facts
-from envfix.recipes.dockerfile import DOCKERFILE, is_local_source, start_files
+from envfix.recipes.dockerfile import DOCKERFILE, install_steps, is_local_source, start_files
 from envfix.recipes.extensions import builder_files
-from envfix.recipes.folder import PLAN_FILE
 from envfix.recipes.options import IMAGE_TORCH, RecipeOptions
 from envfix.recipes.templates import fill, json_text, shipped
 from envfix.recipes.wheelhouse import WHEELHOUSE, WheelFile, wheelhouse_manifest
+from envfix.smoke.script import frameworks_of, smoke_script
 
 NOTEBOOK_FILE = "notebook.ipynb"
-_BUILD_PLAN = "extensions.json"
 _NO_NAME = "YOUR-USERNAME/gpu-env"
 Planned = tuple[Plan, str]
 """A plan and its `pylock.toml`."""
@@ -104,25 +103,25 @@ def kaggle_files(
     plan: Plan,
     image: Preset,
     options: RecipeOptions,
-    scripts: Mapping[str, str],
+    host_check: str,
     wheels: Mapping[str, WheelFile] | None,
 ) -> tuple[dict[str, str | Path], list[Finding]]:
-    """`scripts` are `smoke.py` and `host_check.py`; `wheels`, the wheelhouse by package."""
+    """`host_check` is the text of that script, and `wheels` the wheelhouse by package."""
     name, kaggle = options.name or _NO_NAME, facts.platform_facts("kaggle")
     dataset = f"{name}-wheels"
     carried = {
         "lock.json": json_text(_lock(plan, image, wheels)),
         "notebook_setup.py": shipped("recipes/notebook_setup.py"),
     }
-    if plan.settings:
-        carried["settings_steps.py"] = shipped("environment/settings_steps.py")
     if wheels is None:
         reachable = [package for package in plan.packages if not is_out_of_reach(package)]
-        built = builder_files(plan, reachable)
-        carried |= {
-            _BUILD_PLAN if name == PLAN_FILE else name: text for name, text in built.items()
-        }
-    everything = {**carried, **scripts, "venv_steps.py": shipped("environment/venv_steps.py")}
+        carried |= builder_files(plan, reachable, "extensions.json")
+    everything = {
+        **carried,
+        "smoke.py": smoke_script(frameworks_of(plan.stack)),
+        "host_check.py": host_check,
+        **install_steps(plan),
+    }
     values = {"plan": plan, "wheelhouse": options.wheelhouse, "dataset": dataset}
     base_image = options.base_image or kaggle["cpu_image" if plan.cpu_only else "gpu_image"]
     shape, notes = ({}, []) if plan.cpu_only else _machine_shape(plan)

@@ -22,9 +22,10 @@ _DISK_GB, _VOLUME_GB = 20, 50
 
 
 def runpod_files(
-    plan: Plan, stack: Stack, image: str | None, base_cuda: MajorMinor | None = None
+    plan: Plan, image: str | None, base_cuda: MajorMinor | None
 ) -> tuple[dict[str, str], list[Finding]]:
-    """`stack` is the plan's, as the image has it. Its base image demands `base_cuda`."""
+    """`image` is the image's name. Its base image demands `base_cuda`."""
+    stack = plan.stack
     jupyter = any(package.name == "jupyterlab" for package in plan.packages)
     common: dict[str, Any] = {
         "name": (image or _NO_NAME).rpartition("/")[2].partition(":")[0],
@@ -37,9 +38,8 @@ def runpod_files(
     files, notes = {"image/start.sh": fill("runpod/start.sh")}, []
     if not image:
         summary = f"pod.json and template.json use the placeholder image name `{_NO_NAME}`"
-        notes.append(
-            Finding("no-name", "none", "note", summary, "pass the real name with `--name`")
-        )
+        fix = "pass the real name with `--name`"
+        notes.append(Finding("no-name", "none", "note", summary, fix))
     if not jupyter:
         fix = "add `jupyterlab` to the requirements if you want it"
         notes.append(Finding("no-jupyter", "none", "note", "the pod has no Jupyter", fix))

@@ -17,8 +17,8 @@ def render_sbatch(
     python: Path,
     nodes: int,
     gpus_per_node: int,
-    timeout: float | None = None,
-    port: int | None = None,
+    timeout: float | None,
+    port: int | None,
 ) -> str:
     """`envfix` is the command that starts envfix on a node. With no GPUs it tests the CPU."""
     if any("\r" in word or "\n" in word for word in (*envfix, str(python))):

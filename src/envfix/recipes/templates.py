@@ -26,7 +26,7 @@ def json_text(data: Any) -> str:
     return json.dumps(data, indent=2) + "\n"
 
 
-def host_check(support: Mapping[str, Any] | None) -> str:
+def host_check(support: Mapping[str, Any]) -> str:
     """The text of `host_check.py`, with its table. Without one it checks nothing."""
     text = shipped("recipes/host_check.py")
     if not support:

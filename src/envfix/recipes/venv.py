@@ -13,9 +13,7 @@ from envfix.recipes.templates import fill, host_check, json_text, shipped
 from envfix.smoke.script import frameworks_of, smoke_script
 
 
-def render_venv(
-    plan: Plan, pylock: str, support: Mapping[str, Any] | None = None
-) -> dict[str, str]:
+def render_venv(plan: Plan, pylock: str, support: Mapping[str, Any]) -> dict[str, str]:
     """File name -> text. With `support`, `setup.sh` checks the GPUs before it downloads."""
     sources = source_lines(plan.packages)
     values = {

@@ -47,7 +47,7 @@ def wheelhouse_manifest(plan: Plan, wheels: Mapping[str, WheelFile]) -> dict[str
 
 
 @dataclass(frozen=True)
-class Gatherer:
+class WheelGatherer:
     indexes: Indexes
     out: Path
     """The plan's folder. Wheels that its wheelhouse already has are not fetched again."""
@@ -78,7 +78,7 @@ class Gatherer:
         return wheels
 
     def _fetch(self, package: Package, url: str, client: "Client") -> WheelFile:
-        name = _file_name(url)
+        name = Path(unquote(urlsplit(url).path)).name
         kept = self.out / WHEELHOUSE / name
         if kept.is_file() and (digest := sha256_of(kept)) in package.hashes:
             return WheelFile(kept, digest)
@@ -121,7 +121,3 @@ def _best_file(package: Package, row: Mapping[str, Any], supported: Sequence[tag
         raise RefusalError(message, _GIVE_A_WHEEL) from error
     assert isinstance(file, lockfile.PackageWheel | lockfile.PackageSdist)
     return str(file.url)
-
-
-def _file_name(url: str) -> str:
-    return Path(unquote(urlsplit(url).path)).name

@@ -20,10 +20,9 @@ from envfix.recipes.options import RecipeOptions
 from envfix.recipes.project_archive import write_project_archive
 from envfix.recipes.runpod import runpod_files
 from envfix.recipes.support import support_table
-from envfix.recipes.templates import host_check, shipped
+from envfix.recipes.templates import host_check
 from envfix.recipes.venv import render_venv
-from envfix.recipes.wheelhouse import Gatherer
-from envfix.smoke.script import frameworks_of, smoke_script
+from envfix.recipes.wheelhouse import WheelGatherer
 
 _SOURCE_NOTE = ("source-build", "note")
 
@@ -48,44 +47,45 @@ def write_recipe(
         return plan
     if not options.wheelhouse:
         _refuse_logins(plan, options)
+    check = host_check(support)
     with scratch_beside(out) as scratch:
         if image:
             wheels = None
             if options.wheelhouse:
-                gatherer = Gatherer(indexes, out, scratch, progress, compile_all(scratch))
+                gatherer = WheelGatherer(indexes, out, scratch, progress, compile_all(scratch))
                 wheels = gatherer.gather(plan, pylock, kaggle.to_install(plan, image))
-            check = host_check(support)
-            scripts = {"smoke.py": smoke_script(frameworks_of(plan.stack)), "host_check.py": check}
-            files, notes = kaggle.kaggle_files(plan, image, options, scripts, wheels)
+            files, notes = kaggle.kaggle_files(plan, image, options, check, wheels)
             if not options.wheelhouse:
                 notes += _left_out(plan, kaggle.is_out_of_reach, "notebook", "add `--wheelhouse`")
         else:
-            carried, check = packed(plan, out, scratch), host_check(support)
-            files = image_files(carried, options)
-            notes = _left_out(
-                carried,
-                lambda p: is_local_source(p) and not in_project(plan, p),
-                "image",
-                "mount the folder, or COPY it into the image",
-            )
-            if plan.project:
-                archive = files["image/project.tar"] = scratch / "project.tar"
-                notes += write_project_archive(plan.project.path, out, archive)
-            if plan.settings:
-                files["image/settings_steps.py"] = shipped("environment/settings_steps.py")
-            notes += source_notes(plan)
+            files, notes = _image(plan, options, out, scratch)
             kept = (f for f in plan.findings if (f.rule, f.severity) != _SOURCE_NOTE)
             plan = replace(plan, findings=tuple(kept))
-            notes += base_image_findings(options.base_image, plan.hosts)
-            if options.kind == "runpod":
-                base_cuda = cuda_in_name(options.base_image)
-                requests, further = runpod_files(plan, plan.stack, options.name, base_cuda)
-                files, notes = {**files, **requests}, notes + further
         plan = replace(plan, findings=tuple(worst_first([*plan.findings, *notes])))
         files |= {"image/host_check.py": check, **render_venv(plan, pylock, support)}
         manifest = Manifest(options.kind, None if image else options.name)
         _tell(write_folder(out, files, manifest), progress)
     return plan
+
+
+def _image(
+    plan: Plan, options: RecipeOptions, out: Path, scratch: Path
+) -> tuple[dict[str, str | Path], list[Finding]]:
+    """The files of `--format docker` or `runpod`, and what the user should know of them."""
+    carried = packed(plan, out, scratch)
+    files = image_files(carried, options)
+    fix = "mount the folder, or COPY it into the image"
+    notes = _left_out(
+        carried, lambda p: is_local_source(p) and not in_project(plan, p), "image", fix
+    )
+    if plan.project:
+        archive = files["image/project.tar"] = scratch / "project.tar"
+        notes += write_project_archive(plan.project.path, out, archive)
+    notes += [*source_notes(plan), *base_image_findings(options.base_image, plan.hosts)]
+    if options.kind != "runpod":
+        return files, notes
+    requests, further = runpod_files(plan, options.name, cuda_in_name(options.base_image))
+    return {**files, **requests}, notes + further
 
 
 def _tell(set_aside: list[Path], progress: Callable[[str], None]) -> None:
