@@ -2,10 +2,12 @@
 
 import json
 import re
+from collections.abc import Iterator, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any
 
+from envfix.host.reading import Reading
 from envfix.model.host import DriverFault
 
 NO_DEVICES = "No devices were found"
@@ -24,14 +26,15 @@ def fault_from_code(code: int, message: str) -> DriverFault:
     return DriverFault(row["kind"], f"{row['detail']} (NVML error {code})")
 
 
+def read_errors(lines: Sequence[str]) -> Iterator[Reading]:
+    for number, line in enumerate(lines):
+        if fault := fault_from_line(line):
+            yield Reading("nvidia-smi", fault=fault, line=number)
+
+
 def fault_from_line(line: str) -> DriverFault | None:
-    if not _any_fault().search(line):
-        return None
-    row, match = next((row, match) for row in _rows() if (match := re.search(row["pattern"], line)))
-    said = line[match.start() :].split(". ")[0].split("|")[0][:_QUOTED_CHARACTERS].strip()
-    return DriverFault(row["kind"], f"{row['detail']} (`{said}`)")
-
-
-@cache
-def _any_fault() -> re.Pattern[str]:
-    return re.compile("|".join(f"(?:{row['pattern']})" for row in _rows()))
+    for row in _rows():
+        if match := re.search(row["pattern"], line):
+            said = line[match.start() :].split(". ")[0].split("|")[0][:_QUOTED_CHARACTERS].strip()
+            return DriverFault(row["kind"], f"{row['detail']} (`{said}`)")
+    return None

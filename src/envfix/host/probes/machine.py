@@ -3,11 +3,11 @@
 import os
 import platform
 import re
-import shutil
 from collections.abc import Mapping
 from pathlib import Path
 
 from envfix.errors import InputError
+from envfix.host.probes.limits import shm_bytes
 from envfix.model.host import Arch, Host, Os, Platform
 from envfix.model.versions import MajorMinor
 
@@ -43,7 +43,8 @@ def describe_machine(root: Path) -> Host:
             "describe the machine that will run the code, such as "
             "`--os linux --arch x86_64 --gpu H100 --driver 580`, or give its report with `--host`",
         )
-    glibc, shm_mib, platforms = _glibc(), _shm_mib(root), _platforms(root)
+    glibc, shm, platforms = _glibc(), shm_bytes(root), _platforms(root)
+    shm_mib = (shm[0] >> 20 or None) if shm else None  # a tmpfs without a limit has size 0
     musl = glibc is None and any(root.glob("lib/ld-musl-*"))
     found = {
         "glibc": "libc" if glibc else None,
@@ -75,14 +76,6 @@ def _glibc() -> MajorMinor | None:
     except (AttributeError, OSError, ValueError):
         return None
     return MajorMinor(int(match[1]), int(match[2])) if match else None
-
-
-def _shm_mib(root: Path) -> int | None:
-    try:
-        # A tmpfs without a limit has size 0.
-        return shutil.disk_usage(root / "dev/shm").total >> 20 or None
-    except OSError:
-        return None
 
 
 def _platforms(root: Path) -> tuple[Platform, ...]:

@@ -4,9 +4,9 @@ import re
 import time
 from dataclasses import replace
 
+from envfix.host.faults import read_errors
 from envfix.host.reading import Card, Reading
 from envfix.host.reports.cleaning import clean_lines
-from envfix.host.reports.errors import read_errors
 from envfix.host.reports.listing import read_listings
 from envfix.host.reports.smi_csv import read_rows
 from envfix.host.reports.smi_table import read_tables

@@ -8,10 +8,10 @@ from typing import Any
 from envfix.catalog.drivers import toolkits
 from envfix.catalog.gpus import find_gpu
 from envfix.errors import InputError
+from envfix.host.faults import read_errors
 from envfix.host.reading import UNNAMED, Card, Reading, completed
 from envfix.host.reports.cleaning import clean_lines
 from envfix.host.reports.collect_env import read_collect_envs
-from envfix.host.reports.errors import read_errors
 from envfix.host.reports.listing import INFORMAL, read_listings
 from envfix.host.reports.smi_csv import read_csvs
 from envfix.host.reports.smi_log import read_logs
@@ -46,7 +46,8 @@ def host_from_text(text: str) -> Host | None:
             if getattr(merged, name) is None and getattr(reading, name) is not None
         }
         if reading.cards is not None:
-            new["cards"] = _merge_cards(merged.cards, reading.cards)
+            known = merged.cards
+            new["cards"] = tuple(map(_merge_card, known, reading.cards)) if known else reading.cards
             sources.setdefault("gpus", reading.source)
         sources |= dict.fromkeys(new, reading.source)
         merged = replace(merged, **new)
@@ -97,10 +98,6 @@ def _could_be_same(one: Card, other: Card) -> bool:
 
 def _stem(name: str) -> str:
     return re.sub(r"^nvidia|\W", "", name.lower())
-
-
-def _merge_cards(known: Sequence[Card] | None, more: Sequence[Card]) -> tuple[Card, ...]:
-    return tuple(more if known is None else map(_merge_card, known, more))
 
 
 def _merge_card(one: Card, other: Card) -> Card:
