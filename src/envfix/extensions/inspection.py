@@ -47,13 +47,12 @@ class SourceTraits:
 
 def inspect_source(folder: Path) -> SourceTraits:
     script, declared = _text(folder / "setup.py"), _build_requires(folder)
-    imports, certain, standards = set(), set(), set()
+    found, standards = [], set()
     with contextlib.suppress(SyntaxError, ValueError, RecursionError):  # uv reports these
         tree = ast.parse(script)
-        standards = set(_standards(tree))
-        for module, optional in _imports(tree):
-            imports.add(module)
-            certain |= set() if optional else {module}
+        found, standards = list(_imports(tree)), set(_standards(tree))
+    imports = {module for module, _ in found}
+    certain = {module for module, optional in found if not optional}
     named = {canonicalize_name(requirement.name) for requirement in declared}
     # An isolated build cannot import a Cython that was never declared, and envfix's builder can.
     lacks_cython = "Cython" in certain and "cython" not in named
@@ -139,11 +138,10 @@ def in_section(line: str, section: str) -> str:
     """A requirement with the conditions of setuptools' `extra:marker`."""
     extra, _, marker = section.partition(":")
     line, _, own = line.partition(";")
-    conditions = [f"({c})" for c in (own, marker) if c.strip()] + [f"extra == '{extra}'"] * bool(
-        extra
-    )
+    conditions = [f"({condition})" for condition in (own, marker) if condition.strip()]
+    conditions += [f"extra == '{extra}'"] if extra else []
     return " ; ".join(filter(None, [line.strip(), " and ".join(conditions)]))
 
 
 def _text(path: Path) -> str:
-    return decode(path.read_bytes()).lstrip("\ufeff") if path.is_file() else ""
+    return decode(path.read_bytes()) if path.is_file() else ""

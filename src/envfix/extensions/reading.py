@@ -147,7 +147,7 @@ class SourceReader:
             raise RefusalError(
                 f"could not {doing}, because its `setup.py` stops:\n  {redact(said)}",
                 "if it is in a git repository, run `git submodule update --init --recursive` there"
-                "\nelse build its wheel by hand, and require that file",
+                "\notherwise, build its wheel by hand, and require that file",
             )
         found = json.loads(answer.read_bytes())
         sections = found["requires"]

@@ -132,9 +132,10 @@ def _usable(gpu: MajorMinor, cuda: MajorMinor, hosts: Sequence[Host]) -> str:
     )
     every = (
         Target(ptx, capability, suffix)
-        for ptx in (False, True)[: 1 + compiles]
+        for ptx in ((False, True) if compiles else (False,))
         for capability in sorted({*generations(), gpu})
-        for suffix in ("", "a", "f")[: 1 + (capability.major >= 9) + (capability.major >= 10)]
+        for suffix, since in (("", 0), ("a", 9), ("f", 10))
+        if capability.major >= since
     )
     return format_targets(tuple(target for target in every if runs(target, gpu, cuda)))
 

@@ -58,6 +58,7 @@ class Builder:
         With `save`, their wheels also go beside the plan. `root` is pip's `--root`.
         """
         installed = []
+        where = [f"--root={root}", "--ignore-installed"] if root else ["--force-reinstall"]
         for package in (self._located(package) for package in packages if package.get("build")):
             name, editable = package["name"], bool(package.get("editable"))
             in_place = is_installed_build(self.shop.site, self._key(package), editable)
@@ -68,12 +69,8 @@ class Builder:
                 if save and wheel.parent != self.folder / SAVED_WHEELS:
                     copy_whole(wheel, self.folder / SAVED_WHEELS / wheel.name)
                 if not in_place:
-                    wheel = (
-                        as_editable(wheel, Path(package["path"]), scratch) if editable else wheel
-                    )
-                    where = (
-                        [f"--root={root}", "--ignore-installed"] if root else ["--force-reinstall"]
-                    )
+                    if editable:
+                        wheel = as_editable(wheel, Path(package["path"]), scratch)
                     log = self.shop.cache / "logs" / f"{name}-install.log"
                     self.shop.install(["--no-deps", *where, wheel], log)
                     installed.append(name)
@@ -118,7 +115,9 @@ class Builder:
             return dict(package)
         path = Path(os.path.normpath(self.folder.resolve() / package["path"]))
         if not path.is_dir():
-            raise InputError(f"the source of {package['name']} is missing: `{path}` is no folder")
+            raise InputError(
+                f"the source of {package['name']} is missing: `{path}` is not a folder"
+            )
         return {**package, "path": str(path)}
 
     @contextlib.contextmanager

@@ -59,7 +59,7 @@ def fetch_conda(shop: Workshop, name: str, specs: Sequence[str], log: Path) -> P
         run_logged([python, "-I", "-c", _RATTLER_CHILD, *map(str, arguments)], shop.environ, log)
         if not marker.exists():
             failure = outside_failure(f"could not fetch {specs[0]} from conda-forge", log, start)
-            failure.hint += "\n`ENVFIX_CONDA_CHANNEL` names a mirror of conda-forge"
+            failure.hint += "\nto use a mirror of conda-forge, set `ENVFIX_CONDA_CHANNEL` to it"
             raise failure
         shutil.rmtree(downloads)
 
@@ -80,6 +80,6 @@ def _rattler_python(shop: Workshop, log: Path) -> Path:
         if found:
             return Path(found.strip())
     raise OutsideError(
-        "fetching a compiler from conda-forge takes Python 3.10 or later, and there is none",
+        "fetching a compiler from conda-forge needs Python 3.10 or later, and none was found",
         "put one on PATH; the environment itself keeps its own Python",
     )

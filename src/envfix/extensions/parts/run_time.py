@@ -21,9 +21,9 @@ TOOLCHAIN_FOLDER = ".envfix/toolchain"
 def provide_toolchain(shop: Workshop, packages: Sequence[Mapping[str, Any]]) -> str | None:
     """Returns a warning if that failed. Much of such a package works without a compiler."""
     users = [package for package in packages if package.get("jit")]
-    if not users and not (shop.site / STARTUP_FILE).exists():
-        return None
     startup, folder = shop.site / STARTUP_FILE, Path(shop.facts["prefix"], TOOLCHAIN_FOLDER)
+    if not users and not startup.exists():
+        return None
     stamp = f"# Written by envfix: {digest_of([user['jit'] for user in users[:1]], str(folder))}\n"
     works = shop.output([folder / "home/bin/nvcc", "-V"]) and shop.output(
         [folder / "bin/g++", "--version"]

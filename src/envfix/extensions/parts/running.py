@@ -170,10 +170,9 @@ def outside_failure(what: str, log: Path, start: int) -> EnvfixError:
 
 def pip_settings(environ: Mapping[str, str], index: str | None) -> dict[str, str]:
     """pip fetches the sources, and reads none of uv's settings."""
-    settings = {
-        **environ,
-        **dict.fromkeys(["PIP_INDEX_URL", "UV_DEFAULT_INDEX"] * bool(index), index or ""),
-    }
+    settings = dict(environ)
+    if index:
+        settings.update(PIP_INDEX_URL=index, UV_DEFAULT_INDEX=index)
     for ours, theirs in _PIP_FROM_UV.items():
         if environ.get(theirs):
             settings.setdefault(ours, environ[theirs])

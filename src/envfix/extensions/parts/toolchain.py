@@ -66,8 +66,7 @@ def choose_compilers(shop: Workshop, wanted: Toolchain, folder: Path, log: Path)
             start = log.stat().st_size if log.exists() else 0
             if _passes_trial(shop, wanted, compilers, folder, log):
                 return compilers
-            full = disk_failure(log, start)
-            if full:
+            if full := disk_failure(log, start):
                 raise full
             faults.append(f"{compilers.described}: {first_error(log, start)}")
             shop.say(f"  Not using {faults[-1]}")
@@ -83,7 +82,7 @@ def choose_compilers(shop: Workshop, wanted: Toolchain, folder: Path, log: Path)
         )
     raise RefusalError(
         f"no compiler was found that suits torch {wanted.torch}:{tried}",
-        f"name others in `CUDA_HOME`, `CC` and `CXX`; the whole log is {log}",
+        f"point `CUDA_HOME`, `CC` and `CXX` at other compilers; the whole log is {log}",
     )
 
 
@@ -181,8 +180,8 @@ def _machine_gcc(shop: Workshop) -> list[list[str]]:
 def _host_compilers(
     shop: Workshop, wanted: Toolchain, log: Path, unfetched: list[EnvfixError]
 ) -> Iterator[tuple[list[list[str]], str]]:
-    if _machine_gcc(shop) and not shop.portable:
-        yield _machine_gcc(shop), "the machine's"
+    if not shop.portable and (pair := _machine_gcc(shop)):
+        yield pair, "the machine's"
     try:
         prefix = fetch_conda(shop, "gcc", wanted.gcc, log)
     except OutsideError as error:
