@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+from dataclasses import replace
 from pathlib import Path
 
 import nbformat
@@ -14,6 +15,11 @@ from fake_index import wheel
 from fake_nvidia import simulated_machine
 from source_package import add_sdist, source_files
 from user import UV, User
+
+from envfix.host.presets import presets
+from envfix.recipes.folder import read_plan
+from envfix.recipes.kaggle import kaggle_files
+from envfix.recipes.options import RecipeOptions
 
 PYTHON = f"3.{sys.version_info.minor}"
 KAGGLE = ("resolve", "--format", "kaggle", "--python", PYTHON)
@@ -277,3 +283,11 @@ def test_with_real_torch_and_no_network_the_notebook_passes_its_smoke_test(tmp_p
     assert ("cpu-only" in result.out, f"later: 1.0+cu128 {sympy}" in result.out) == (True, True)
     on_kaggle = image.execute(smoke=True, around=offline, KAGGLE_KERNEL_RUN_TYPE="Batch")
     assert "the smoke test did not pass" in on_kaggle.err
+
+
+@pytest.mark.parametrize("index", ["https://mirror.example/simple", "file:///srv/simple"])
+def test_the_notebook_asks_no_index_that_only_this_machine_has(user, index):
+    pins(user, "helper")
+    plan = replace(read_plan(user.folder / "gpu-env"), index_url=index)
+    files, _ = kaggle_files(plan, presets()["kaggle"], RecipeOptions("kaggle"), "", None)
+    assert (index in files["notebook.ipynb"]) == index.startswith("https")

@@ -8,6 +8,7 @@ import sys
 from hashlib import sha256
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 from fake_nvidia import simulated_machine
@@ -16,6 +17,7 @@ from source_package import add_sdist
 from user import H100, UV
 
 from envfix.catalog.frameworks import library_wheels
+from envfix.commands.build import BuildOptions, build
 from envfix.errors import OutsideError
 from envfix.recipes.build import pod_warning
 from envfix.recipes.engine import Engine
@@ -293,3 +295,15 @@ def test_a_plan_without_gpu_packages_passes_on_a_pod_and_on_kaggle(user):
     shutil.copy(user.folder / "gpu-env/smoke.py", user.folder / "gpu-env/image")
     test = "import notebook_setup; notebook_setup.smoke_test()"
     user.run(".venv/bin/python", "-c", test, PYTHONPATH="gpu-env/image", **rented).ok()
+
+
+def test_build_says_why_the_gpus_that_it_passed_on_were_not_tested(user, monkeypatch):
+    user.envfix(*DOCKER, "extra", "--no-torch").ok()
+    report = json.dumps({"format": 1, "verdict": "cpu-only", "checks": []})
+    engine = Mock(is_local=False, run=lambda image, command, gpus: (0, report))
+    engine.inspect.return_value = {"Os": "linux", "Architecture": "amd64", "Id": "a", "Size": 1}
+    monkeypatch.setattr("envfix.commands.build.Engine", lambda progress: engine)
+    result = build(BuildOptions(user.folder / "gpu-env"))
+    assert result.to_json()["hint"] == (
+        "no GPU was tested: the image has no package that the smoke test can run on a GPU"
+    )

@@ -82,6 +82,7 @@ def build(
     report = smoke_test_image(engine, built.image, gpus)
     if report.verdict != "cpu-only":
         return BuildResult(built, assess(report))
+    why_none = why_none or "the image has no package that the smoke test can run on a GPU"
     untested = f"no GPU was tested: {why_none}"
     missed = untested if options.require_gpu else ""
     return BuildResult(built, assess(replace(report, hint=untested), missed))

@@ -192,10 +192,9 @@ def _entry(package: Package, plan: Plan, wheels: Mapping[str, WheelFile] | None)
     entry: dict[str, Any] = {"name": package.name, "version": version, "commit": None, "flags": []}
     if wheels is not None:
         return entry | {"version": version or wheels[package.name].version}
-    entry["flags"] = [
-        *(["--require-hashes"] if package.hashes else []),
-        *([f"--index-url={plan.index_url}"] if plan.index_url else []),
-    ]
+    entry["flags"] = ["--require-hashes"] if package.hashes else []
+    if index_url := facts.remote_index(plan):
+        entry["flags"].append(f"--index-url={index_url}")
     if not package.hashes:
         entry["commit"] = str(package.url).partition("#")[0].rpartition("@")[2]
     return entry | {"line": (hashed_lines([package]) or source_lines([package]))[0]}
