@@ -22,7 +22,6 @@ from envfix.recipes.build import (
 )
 from envfix.recipes.engine import Engine
 from envfix.recipes.options import check_image_name
-from envfix.smoke.runner import SmokeReport
 
 
 @dataclass(frozen=True)
@@ -80,9 +79,10 @@ def build(
             machine = Host()
         gpus, why_none = gpus_for_test(engine, job.plan, machine)
     progress(f"Smoke-testing {built.image}")
-    report = SmokeReport.from_json(smoke_test_image(engine, built.image, gpus))
+    report = smoke_test_image(engine, built.image, gpus)
     if report.verdict != "cpu-only":
         return BuildResult(built, assess(report))
+    why_none = why_none or "the image has no package that the smoke test can run on a GPU"
     untested = f"no GPU was tested: {why_none}"
     missed = untested if options.require_gpu else ""
     return BuildResult(built, assess(replace(report, hint=untested), missed))

@@ -2,19 +2,20 @@
 
 import json
 import re
-from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 from urllib.request import url2pathname
 
-from envfix.catalog.packages import facts_of
-from envfix.model.plan import Package
+from envfix.catalog.frameworks import gpu_frameworks
+from envfix.model.plan import Package, Plan
+from envfix.smoke.parts.frameworks import FRAMEWORKS
 
 
+@cache
 def platform_facts(name: str) -> Any:
-    return _table()[name]
+    return json.loads((Path(__file__).parent / "data" / "platforms.json").read_bytes())[name]
 
 
 def in_torch_layer(package: Package) -> bool:
@@ -22,8 +23,12 @@ def in_torch_layer(package: Package) -> bool:
     return not package.is_source and bool(re.fullmatch(pattern, package.name))
 
 
-def system_packages(packages: Iterable[Package]) -> list[str]:
-    return sorted({name for package in packages for name in facts_of(package.name).system_packages})
+def smoke_test_uses_gpu(plan: Plan) -> bool:
+    """Whether the plan has a package with which the smoke test computes on a GPU."""
+    modules = {each.module for name, each in gpu_frameworks().items() if name in plan.stack.pins}
+    on_cpu = {p.preloads.module for p in plan.packages if p.preloads and p.preloads.on_cpu}
+    cuda_torch = plan.stack.torch and plan.stack.torch.cuda
+    return not plan.cpu_only and bool(cuda_torch or (modules - on_cpu) & FRAMEWORKS.keys())
 
 
 def local_file(url: str | None) -> Path | None:
@@ -31,6 +36,6 @@ def local_file(url: str | None) -> Path | None:
     return Path(url2pathname(parts.path)) if parts.scheme == "file" else None
 
 
-@cache
-def _table() -> Any:
-    return json.loads((Path(__file__).parent / "data" / "platforms.json").read_bytes())
+def remote_index(plan: Plan) -> str | None:
+    """The plan's index, unless it is a folder that only this machine has."""
+    return None if local_file(plan.index_url) else plan.index_url
