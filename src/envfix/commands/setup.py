@@ -37,6 +37,7 @@ from envfix.recipes.folder import existing_plan
 from envfix.recipes.manifest import read_manifest
 from envfix.recipes.options import RecipeOptions, recipe_hosts, with_platform
 from envfix.recipes.write import write_recipe
+from envfix.smoke.script import frameworks_of
 from envfix.solver.as_of import parse_day, today
 from envfix.solver.build_choices import build_choices
 from envfix.system.text import read_text
@@ -182,7 +183,7 @@ def setup(
             machine,
             cpu=plan.cpu_only,
             require_gpu=options.require_gpu,
-            frameworks=["torch"] if plan.stack.torch else (),
+            frameworks=frameworks_of(plan.stack),
             progress=progress,
         )
         done = replace(done, verification=tested)

@@ -5,8 +5,10 @@ from collections.abc import Collection
 from packaging import tags
 
 from envfix.model.host import ASSUMED_GLIBC, Host
+from envfix.model.versions import python_minor
 
 _OLD_PLATFORMS = ("manylinux2014", "manylinux2010", "manylinux1", "linux")
+_WINDOWS = {"x86_64": "win_amd64", "aarch64": "win_arm64"}
 
 
 def tag_ranks(python: str, hosts: Collection[Host]) -> dict[tags.Tag, int]:
@@ -14,8 +16,8 @@ def tag_ranks(python: str, hosts: Collection[Host]) -> dict[tags.Tag, int]:
     host, newest = next(iter(hosts)), min(host.glibc or ASSUMED_GLIBC for host in hosts).minor
     systems = [*(f"manylinux_2_{minor}" for minor in range(newest, 4, -1)), *_OLD_PLATFORMS]
     platforms = [f"{system}_{host.arch}" for system in systems]
-    platforms = ["win_amd64"] if host.os == "windows" else platforms
-    version, abi = (3, int(python[2:].rstrip("t"))), f"cp{python.replace('.', '')}"
+    platforms = [_WINDOWS[host.arch]] if host.os == "windows" else platforms
+    version, abi = (3, python_minor(python)), f"cp{python.replace('.', '')}"
     supported = [
         *tags.cpython_tags(version, [abi], platforms),
         *tags.compatible_tags(version, abi.rstrip("t"), platforms),

@@ -10,12 +10,12 @@ from pathlib import Path
 from packaging.version import Version
 
 from envfix.errors import RefusalError
+from envfix.extensions.tags import tag_ranks
 from envfix.index.pages import Release
 from envfix.index.settings import Indexes
 from envfix.model.finding import Finding, worst_first
 from envfix.model.host import Host
 from envfix.model.plan import Package, Plan, PlanChange
-from envfix.model.versions import python_minor
 from envfix.project.entries import Requirements, listing
 from envfix.skew.releases import ReleaseReader
 from envfix.solver.as_of import today
@@ -107,20 +107,8 @@ def wheel_releases(name: str, version: str, host: Host, cutoffs: Cutoffs) -> Ite
 
 
 def has_wheel(release: Release, host: Host, python: str) -> bool:
-    minor = python_minor(python)
-    platform = "win_amd64" if host.os == "windows" else host.arch
-    return any(
-        tag.interpreter in ("py3", f"cp3{minor}")
-        or (
-            tag.abi == "abi3"
-            and tag.interpreter[3:].isdigit()
-            and int(tag.interpreter[3:]) <= minor
-        )
-        for wheel in release.wheels
-        for tag in wheel.tags
-        if tag.platform == "any"
-        or (tag.platform.endswith(platform) and not tag.platform.startswith(("macosx", "musl")))
-    )
+    supported = tag_ranks(python, [host]).keys()
+    return any(wheel.tags & supported for wheel in release.wheels)
 
 
 def with_dated_builds(plan: Plan, cutoffs: Cutoffs) -> Plan:
