@@ -8,22 +8,27 @@ import shlex
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import small_torch as small
 from hosts import host
+from native import library
 from snapshots import snapshot
 from user import UV
 
 from envfix.environment.audit import audit
 from envfix.index.settings import choose_indexes
+from envfix.model.finding import Finding, errors_in
+from envfix.model.remedy import Require
 from envfix.repair.planner import plan_repair
 from envfix.repair.run import apply_repair
 from envfix.smoke.runner import Check, SmokeReport
 from envfix.system.locks import exclusive
 
 RTX_5090 = ("--gpu", "RTX 5090", "--driver", "580")
+HOSTS = [host("A100")]
 NCCL = "nvidia/nccl/lib/libnccl.so.2"
 
 
@@ -36,6 +41,32 @@ def env(bare):
 def broken(env):
     env.replace(NCCL, (env.site / NCCL).read_bytes()[:3000])
     return env
+
+
+def asking(*remedies):
+    return Finding("asked", "unknown", "error", "a log asks for it").about("log", remedies=remedies)
+
+
+@pytest.fixture
+def _in_process(user, pypi, monkeypatch):
+    """Gives the test's own process the user's index and cache."""
+    for name in ("UV_DEFAULT_INDEX", "UV_CACHE_DIR", "XDG_CONFIG_HOME", "XDG_CONFIG_DIRS"):
+        monkeypatch.setenv(name, str(user.env[name]))
+
+
+in_process = pytest.mark.usefixtures("_in_process")
+
+
+def planned(env, finding, audited=True):
+    """The repair for a further finding, with or without the audit's own."""
+    found = audit(env.root, HOSTS, {})
+    found = found if audited else replace(found, findings=())
+    return plan_repair(found, HOSTS, choose_indexes(), True, {}, [finding])
+
+
+def repaired(env, finding):
+    found = audit(env.root, HOSTS, {})
+    return apply_repair(planned(env, finding), found, HOSTS, choose_indexes(), {}, None, str)
 
 
 def changes(result):
@@ -292,8 +323,42 @@ def test_a_repair_that_leaves_it_no_better_is_rolled_back(env):
     before = snapshot(env.root)
     result = env.fix("--yes", "--json")
     assert (result.code, result.json["status"]) == (1, "rolled-back")
-    assert "torchvision 0.21.0 was built for torch 2.6.0" in result.json["error"]["message"]
+    message = result.json["error"]["message"]
+    assert "after the repair, torchvision 0.20.1 was built for another torch" in message
     assert snapshot(env.root) == before
+
+
+@in_process
+def test_a_repair_that_turns_a_note_into_an_error_is_rolled_back(env):
+    env.publish(small.nccl("2.18.1")).add(small.nccl("2.27.5"))
+    before = snapshot(env.root)
+    outcome = repaired(env, asking(Require("nvidia-nccl-cu12", "==2.18.1")))
+    assert "2.18.1 is installed: torch does not load with it" in outcome.no_better
+    assert snapshot(env.root) == before
+
+
+@in_process
+def test_a_repair_that_turns_an_error_into_a_note_is_kept(env):
+    env.publish(small.nccl("2.27.5")).add(small.nccl("2.18.1"))
+    repair = planned(env, asking(Require("nvidia-nccl-cu12", "==2.27.5")), audited=False)
+    found = audit(env.root, HOSTS, {})
+    repair = replace(repair, cures=tuple(errors_in(found.findings)))
+    assert not apply_repair(repair, found, HOSTS, choose_indexes(), {}, None, str).no_better
+    assert env.imports()
+
+
+@in_process
+def test_every_finding_has_its_say_on_the_version_of_a_package(bare):
+    bare.publish(*(small.plain("numpy", version) for version in ("1.23.5", "1.26.4")))
+    bare.add(*small.torch(numpy=1), small.plain("numpy", "2.1.0"))
+    for specifier, version in (("<1.24", "1.23.5"), (">=2.1", "1.26.4")):
+        repair = planned(bare, asking(Require("numpy", specifier)))
+        assert list(repair.lines()) == [f"replace numpy 2.1.0 with {version}"]
+
+
+def test_an_error_without_advice_is_still_left_to_the_user(env):
+    (step,) = planned(env, asking()).steps
+    assert (step.finding.rule, "no repair" in step.text) == ("asked", True)
 
 
 @pytest.mark.parametrize(
@@ -342,6 +407,16 @@ def test_an_unfinished_repair_is_reported_and_then_rolled_back(broken):
     assert snapshot(broken.root) == before
 
 
+def test_a_dry_run_of_undo_names_the_unfinished_repair_that_undo_would_take_back(broken):
+    broken.fix("--yes").ok()
+    journal = broken.root / ".envfix/repairs/1/done.json"
+    journal.rename(journal.with_name("placing.json"))
+    before = snapshot(broken.root)
+    announced = broken.fix("--undo", "--dry-run", "--json").ok().json["undone"]
+    assert snapshot(broken.root) == before
+    assert announced == broken.fix("--undo", "--json").ok().json["undone"] != []
+
+
 def test_two_runs_do_not_interleave(broken):
     with exclusive(broken.root):
         result = broken.fix("--yes")
@@ -372,6 +447,14 @@ def test_a_system_python_needs_its_flag_and_keeps_no_settings(broken):
     old = small.nvjitlink("12.1.105").find("*.so.12").parent
     result = broken.fix("--yes", "--system", LD_LIBRARY_PATH=f"/kept:{old}")
     assert (result.code, "export LD_LIBRARY_PATH=/kept`" in result.out) == (1, True)
+
+
+def test_no_step_by_hand_puts_back_a_folder_that_another_takes_out(env, tmp_path):
+    as_prefix(env, conda=False)
+    cudnn = library(tmp_path / "cuda/libcudnn_graph.so.9").parent
+    jitlink = small.nvjitlink("12.1.105").find("*.so.12").parent
+    steps = env.fix("--json", LD_LIBRARY_PATH=f"{cudnn}:/kept:{jitlink}").json["steps"]
+    assert ["`export LD_LIBRARY_PATH=/kept`" in step["text"] for step in steps] == [True, True]
 
 
 @pytest.mark.slow

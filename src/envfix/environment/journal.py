@@ -116,7 +116,10 @@ class Journal:
 
     @property
     def steps(self) -> Steps:
-        path = self._file(self.state or "done")
+        """None are written down while it is downloading."""
+        if not (state := self.state):
+            return Steps()
+        path = self._file(state)
         return load_record(read_text(path), path, "journal", JOURNAL_FORMAT, Steps.from_json)
 
     @property
@@ -168,19 +171,18 @@ class Journal:
 
         It deletes whatever is in the way, so ask `later_changes` first.
         """
-        if self.state:
-            steps = self.steps
-            if self.state == "done":
-                self._enter("placing")
-            if self.state == "placing":
-                with contextlib.suppress(OSError):  # a full disk must not stop a roll-back
-                    (self.folder / "undoing").touch()
-                for _, path in reversed(steps.place):
-                    _delete(self.path(path))
-                self._enter("clearing")
-            for number, path in reversed(list(enumerate(steps.aside))):
-                if os.path.lexists(self.old / str(number)):
-                    _move(self.old / str(number), self.path(path))
+        steps = self.steps
+        if self.state == "done":
+            self._enter("placing")
+        if self.state == "placing":
+            with contextlib.suppress(OSError):  # a full disk must not stop a roll-back
+                (self.folder / "undoing").touch()
+            for _, path in reversed(steps.place):
+                _delete(self.path(path))
+            self._enter("clearing")
+        for number, path in reversed(list(enumerate(steps.aside))):
+            if os.path.lexists(self.old / str(number)):
+                _move(self.old / str(number), self.path(path))
         self.drop()
 
     def drop(self) -> None:

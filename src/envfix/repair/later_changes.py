@@ -28,6 +28,8 @@ def fingerprint(path: Path) -> str:
 
 def later_changes(journal: Journal, layout: Layout) -> list[str]:
     """One sentence for each change. Packages come first, as they explain the files."""
+    if not journal.state:  # it has changed nothing, so rolling it back destroys nothing
+        return []
     steps = journal.steps
     return list(dict.fromkeys([*_packages(journal, steps, layout), *_files(journal, steps)]))
 

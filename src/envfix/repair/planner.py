@@ -5,6 +5,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from packaging.specifiers import SpecifierSet
+
 from envfix.catalog.packages import companions
 from envfix.environment.audit import Audit
 from envfix.errors import RefusalError
@@ -16,6 +18,7 @@ from envfix.model.host import Host
 from envfix.model.remedy import Link, Match, OtherTorch, Preload, Remove, Require, Restore
 from envfix.model.stack import Stack
 from envfix.model.torch_build import TorchBuild
+from envfix.model.versions import overlap
 from envfix.repair.model import PackageChange, Repair, Step
 from envfix.repair.needs import Needs, Solution
 from envfix.repair.other_torch import around_another_torch
@@ -41,6 +44,8 @@ def plan_repair(
     findings = [finding for finding in audit.findings if finding.severity != "note"]
     findings += further
     flags = [*host_flags, *["--pypi-only"] * pypi_only]  # for the commands in its advice
+    # Each `export` in the advice has every change to its variable, so that none undoes another.
+    environ = settings_of([r for finding in findings for r in finding.remedies]).applied(environ)
     with tempfile.TemporaryDirectory(prefix="envfix-") as scratch:
         folder = Path(scratch).resolve()
         wheels = Wheels(audit.inventory, audit.stack, tuple(hosts), indexes, pypi_only, folder)
@@ -94,7 +99,9 @@ def _needs(findings: Sequence[Finding], audit: Audit, suggested: TorchBuild | No
                 needs.restore.setdefault(remedy.name, why)
             elif isinstance(remedy, Require):
                 needs.require.setdefault(remedy.name, why)
-                needs.specifiers.setdefault(remedy.name, remedy.specifier)
+                asked = needs.specifiers.get(remedy.name, "")
+                if overlap(asked, remedy.specifier):  # otherwise the worse finding decides
+                    needs.specifiers[remedy.name] = str(SpecifierSet(asked) & remedy.specifier)
             elif isinstance(remedy, Match):
                 needs.match.setdefault(remedy.name, why)
             elif isinstance(remedy, Remove):

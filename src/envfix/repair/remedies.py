@@ -85,9 +85,10 @@ def by_hand(
 ) -> str | None:
     """What the user must do, or None if envfix can cure it. `flags` describe the hosts."""
     steps = [_by_hand(remedy, finding, wheels, environ, flags) for remedy in finding.remedies]
-    if finding.remedies and not any(steps):
+    if finding.remedies and all(step is None for step in steps):
         return None
-    return "; ".join(dict.fromkeys(filter(None, steps))) or finding.fix
+    unknown = "envfix knows no repair for this" if finding.severity == "error" else ""
+    return "; ".join(dict.fromkeys(filter(None, steps))) or finding.fix or unknown
 
 
 def _by_hand(

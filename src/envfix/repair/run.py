@@ -13,11 +13,11 @@ from packaging.utils import canonicalize_name
 from envfix.environment.activation import read_settings
 from envfix.environment.audit import Audit, audit
 from envfix.environment.inventory import Inventory
-from envfix.environment.journal import Journal, Steps, home_of, journals
+from envfix.environment.journal import Journal, home_of, journals
 from envfix.environment.layout import Layout
 from envfix.errors import EnvfixError, OutsideError, RefusalError
 from envfix.index.settings import Indexes
-from envfix.model.finding import errors_in
+from envfix.model.finding import Finding, errors_in
 from envfix.model.host import Host
 from envfix.model.remedy import Link
 from envfix.repair.later_changes import later_changes
@@ -86,8 +86,8 @@ def recover(layout: Layout) -> list[Recovery]:
 
 
 def _recover(journal: Journal, layout: Layout) -> Recovery:
-    steps = journal.steps if journal.state else Steps()
-    if not journal.state or not (changes := later_changes(journal, layout)):
+    steps = journal.steps
+    if not (changes := later_changes(journal, layout)):
         roll_back(journal)
         return Recovery(steps.summary)
     journal.abandon()
@@ -209,15 +209,14 @@ def _no_better(
     report: SmokeReport | None,
 ) -> str | None:
     """The reason to roll back. One fault can hide the next, so not every new error is one."""
-    was, now = ({finding.key for finding in one.findings} for one in (before, after))
     changed = {change.name for change in repair.changes}
-    errors = errors_in(after.findings)
+    errors, old_errors = errors_in(after.findings), {f.key for f in errors_in(before.findings)}
     for error in errors:
-        about = after.inventory.active.keys() & error.involved
-        if error.key in was or set(error.involved) & set(repair.to_rebuild):
+        if error.key in old_errors or set(error.involved) & set(repair.to_rebuild):
             continue
-        if "torch" in changed or not about or about & changed or not errors_in(before.findings):
-            return error.summary
+        about = after.inventory.active.keys() & error.involved
+        if "torch" in changed or not about or about & changed or not old_errors:
+            return f"after the repair, {error.summary}"
     if earlier and report and report.verdict == "failed":
         failed = [check for check in report.checks if check.status == "fail"]
         worse = [check for check in failed if (check.name, check.device) in _passed(earlier)]
@@ -225,8 +224,17 @@ def _no_better(
         if worse or (not _passed(report) and (_passed(earlier) or not explained)):
             first = (worse or failed)[0]
             return f"the smoke test fails: {first.name}: {first.detail}"
-    seen = [cure for cure in repair.cures if cure.key in was]
-    return seen[0].summary if seen and all(cure.key in now for cure in seen) else None
+    # What a log or a flag asked for does not show in an audit, before or after.
+    audited = {finding.key for finding in before.findings}
+    cures = [cure for cure in repair.cures if cure.key in audited]
+    left = [finding for cure in cures if (finding := _remainder(cure, after))]
+    return f"after the repair, {left[0].summary}" if left and len(left) == len(cures) else None
+
+
+def _remainder(cure: Finding, after: Audit) -> Finding | None:
+    """The same fault as it stands after the repair, unless it has become less serious."""
+    same = (finding for finding in after.findings if finding.key == cure.key)
+    return next((f for f in same if f.severity in (cure.severity, "error")), None)
 
 
 def _passed(report: SmokeReport) -> set[tuple[str, str]]:
@@ -235,17 +243,17 @@ def _passed(report: SmokeReport) -> set[tuple[str, str]]:
 
 def last_repair(layout: Layout) -> Journal:
     """The one that `--undo` takes back, if that would destroy nothing."""
-    done = [journal for journal in journals(home_of(layout)) if journal.state == "done"]
-    if not done:
+    repairs = [journal for journal in journals(home_of(layout)) if journal.state != "abandoned"]
+    if not repairs:
         raise RefusalError(f"there is no repair to undo in `{home_of(layout)}`")
-    if changes := later_changes(done[-1], layout):
+    if changes := later_changes(repairs[-1], layout):
         raise RefusalError(
             f"nothing was undone, because these later changes would be lost: {_some(changes)}",
             "move the added files away and take the edits back, then run this again; "
             "to keep things as they are, do nothing",
             {"changed_since": changes},
         )
-    return done[-1]
+    return repairs[-1]
 
 
 def drop_backups(layout: Layout) -> None:

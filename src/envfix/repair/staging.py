@@ -99,7 +99,7 @@ def _download(
     if not python.exists():
         raise RefusalError(f"cannot install packages, because the interpreter `{python}` is gone")
     # Links into uv's cache would break when that is cleaned, and bytecode names the wrong folder.
-    environ = {**indexes.environ, "UV_COMPILEBYTECODE": "0", "PYTHONDONTWRITEBYTECODE": "1"}
+    environ = {**indexes.environ, "UV_COMPILE_BYTECODE": "0", "PYTHONDONTWRITEBYTECODE": "1"}
     if environ.get("UV_LINK_MODE") == "symlink":
         del environ["UV_LINK_MODE"]
     if is_foreign(writable_sites(inventory)[0]):  # a hard link cannot have an owner of its own
