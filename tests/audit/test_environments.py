@@ -15,6 +15,9 @@ from small_torch import Environment, Wheel
 from user import UV, User
 
 from envfix.environment.audit import audit
+from envfix.environment.inventory import Inventory
+from envfix.environment.layout import read_layout
+from envfix.environment.venv_steps import preload_files
 from envfix.errors import InputError
 
 A100 = host("A100")
@@ -255,6 +258,52 @@ def test_torchs_own_requirements(env):
     assert "refuses a cuDNN that is older" in env.only("library-conflict").summary
     env.user.run(UV, "pip", "uninstall", "--python", env.root, "nvidia-cudnn-cu12").ok()
     assert "nvidia-cudnn-cu12, which is not installed" in env.only("library-missing").summary
+
+
+def test_markers_are_evaluated_for_the_environment_and_not_for_envfix(tmp_path):
+    site = tmp_path / "Lib/site-packages"
+    for name, lines in {
+        "torch": ["kit[blas]", 'colours; os_name == "nt"', 'fork; os_name == "posix"'],
+        "kit": [
+            'old; python_version < "3.10" and extra == "blas"',
+            'linux; sys_platform == "linux" and extra == "blas"',
+            'fft; extra == "fft"',
+        ],
+    }.items():
+        (site / f"{name}-1.dist-info").mkdir(parents=True)
+        text = "".join(f"Requires-Dist: {line}\n" for line in lines)
+        (site / f"{name}-1.dist-info/METADATA").write_text(text)
+    (tmp_path / "Scripts").mkdir()
+    (tmp_path / "pyvenv.cfg").write_text("version = 3.9.1\n")
+    inventory = Inventory(read_layout(tmp_path, {}))
+    assert set(inventory.pinned_by(inventory.active["torch"])) == {"kit", "colours", "old"}
+
+
+def test_a_torch_for_another_cpu_type_does_not_lack_this_ones_requirements(bare):
+    plain = small.torch("2.5.1+cpu")[0]
+    torch = Wheel("torch", plain.version, ['triton; platform_machine == "x86_64"'])
+    shutil.copytree(plain.folder / "torch", torch.folder / "torch")
+    for path in torch.folder.rglob("*.so"):
+        data = path.read_bytes()
+        path.write_bytes(data[:18] + bytes([183]) + data[19:])  # the ELF header's `e_machine`
+    found = bare.add(torch).findings(host(driver=None, cpu=True, arch="aarch64"))
+    assert [finding.rule for finding in found] == ["loading-not-checked"]
+
+
+def test_files_that_were_not_looked_at_are_reported_without_torch_too(bare, monkeypatch):
+    monkeypatch.setattr("envfix.environment.inventory.MAX_FILES", 1)
+    bare.add(small.plain("jax", "0.4.0"))
+    assert "too-many-files" in [finding.rule for finding in bare.findings()]
+
+
+def test_a_package_that_was_locked_for_the_cpu_is_not_sent_to_fix(bare, tmp_path):
+    wheel = small.plain("solver", "1.0")
+    wheel.library("solver/core.so", links=[library(tmp_path / "libcublas.so.12")])
+    assert "envfix fix" in bare.add(wheel).only("library-missing").fix
+    for name, text in preload_files({"solver": {"libraries": [], "on_cpu": True}}).items():
+        (bare.site / name).write_text(text)
+    finding = bare.only("library-missing", "warning")
+    assert (finding.remedies, "envfix fix" in finding.fix) == ((), False)
 
 
 def test_a_shadow_is_an_error_only_if_it_breaks_something(env):

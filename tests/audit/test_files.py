@@ -71,6 +71,15 @@ def test_a_torch_wheel_is_judged_as_a_build(tmp_path):
     assert errors(small.torch("2.5.1+cpu")[0].path, host("A100")) == ["cpu-build"]
 
 
+def test_a_wheel_that_may_not_be_read_is_not_called_damaged(attention, monkeypatch):
+    def refuse(path):
+        raise PermissionError(13, "Permission denied")
+
+    monkeypatch.setattr("zipfile.ZipFile", refuse)
+    with pytest.raises(InputError, match=r"cannot read .*Permission denied"):
+        audit_wheel(attention, [host("A100")])
+
+
 def test_a_cut_library_in_a_whole_wheel():
     wheel = small.plain("op", "1.0")
     path = wheel.library("op/_C.so")

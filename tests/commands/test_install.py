@@ -362,7 +362,17 @@ def test_leftovers_that_clash_with_the_plan_are_named(user, pypi):
     user.run(UV, "pip", "install", "torchvision", "nvidia-nccl-cu13").ok()
     said = user.envfix("install", "--no-verify").ok().err
     assert "torchvision 0.20.1 was built for another torch" in said
-    assert "nvidia-nccl-cu12 and nvidia-nccl-cu13 overwrite" in said
+    assert "nvidia-nccl-cu12 2.27.5 and nvidia-nccl-cu13 2.30.7 own the same files" in said
+    assert "nvidia-nccl-cu13 was already in the venv" in said
+
+
+def test_a_leftover_that_does_not_load_is_named_once(user, pypi):
+    for wheel in small.torch("2.6.0"):
+        wheel.publish(pypi)
+    small.Environment(user).add(small.torchvision("0.20.1"))
+    found = user.json("resolve", *H100, "torch==2.6.0", "--install", "--no-verify")["findings"]
+    (finding,) = [f for f in found if "torchvision" in f["summary"]]
+    assert (finding["severity"], "already in the venv" in finding["summary"]) == ("warning", True)
 
 
 def test_a_torch_that_is_there_and_fits_is_pointed_out(user):

@@ -115,7 +115,7 @@ def install_plan(
         venv = install_venv(
             plan, options.folder, root, indexes, python, progress, options.save_wheels
         )
-    found = [*venv.findings, *fit.check_files(plan, venv.root, hosts, [*expected, *venv.findings])]
+    found = fit.check_files(plan, venv.root, hosts, expected)
     for finding in found:
         warn(finding)
     verification = None

@@ -1,14 +1,13 @@
-"""May this plan be installed here?"""
+"""Judge a plan for this machine before it is installed, and its files afterwards."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Sequence, Set
 from dataclasses import replace
 from pathlib import Path
 
-from envfix.errors import RefusalError
 from envfix.judge import judge, judge_machine
 from envfix.judge.neighbours import judge_neighbours
 from envfix.judge.platform import judge_platform
-from envfix.model.finding import Finding, errors_in, worst_first
+from envfix.model.finding import Finding, UnfitError, errors_in, worst_first
 from envfix.model.host import Host
 from envfix.model.plan import Plan
 from envfix.model.torch_build import WheelPlatform
@@ -33,11 +32,11 @@ def check_fit(plan: Plan, hosts: Sequence[Host], machine: Host) -> list[Finding]
     findings = worst_first(_as_frozen(findings, own))
     if errors := errors_in(findings):
         fixes = [error.fix for error in errors if not error.changes_packages]
-        raise RefusalError(
+        raise UnfitError(
             f"the plan for {plan.stack.title} does not fit this machine: "
             + "; ".join(error.summary for error in errors),
             "\n".join(fixes) or "run `envfix resolve` here for a build that does",
-            {"findings": [error.to_json() for error in errors]},
+            errors,
         )
     if not plan.cpu_only and not usable(machine).gpus:
         summary = "no GPU can be used here, so the environment is tested only on the CPU"
@@ -59,27 +58,37 @@ def check_files(
     if plan.cpu_only or not any(host.gpus for host in hosts):
         hosts = list(plan.hosts)
     found = audit(root, hosts)
-    known, locked = {finding.rule for finding in said}, {package.name for package in plan.packages}
-    # A package that was in the venv before is no part of the plan.
-    foreign = found.inventory.active.keys() - locked
+    locked = {package.name for package in plan.packages}
+    leftovers = found.inventory.active.keys() - locked
     findings = worst_first(
-        replace(f, severity="warning")
-        if f.severity == "error" and foreign & {*f.involved} and locked.isdisjoint(f.involved)
-        else f
-        for f in _as_frozen(found.findings, plan.findings if plan.frozen else ())
-        if plan.stack.torch or f.rule != "no-torch"
+        _as_leftover(finding, leftovers, locked)
+        for finding in _as_frozen(found.findings, plan.findings if plan.frozen else ())
+        if plan.stack.torch or finding.rule != "no-torch"
     )
     if errors := errors_in(findings):
         hints = [error.fix for error in errors if error.fix]
         if any(error.remedies for error in errors):
             hints.append(f"`{envfix_command('fix', '--env', root)}` may repair it")
-        raise RefusalError(
+        raise UnfitError(
             f"`{root}` is installed, but its files show that it will not work: "
             + "; ".join(error.summary for error in errors),
             "\n".join(hints),
-            {"env": str(root), "verdict": "failed", "findings": [f.to_json() for f in findings]},
+            findings,
+            {"env": str(root), "verdict": "failed"},
         )
-    return [f for f in findings if f.severity == "warning" and f.rule not in known]
+    known = {finding.key for finding in said}
+    return [f for f in findings if f.severity == "warning" and f.key not in known]
+
+
+def _as_leftover(finding: Finding, leftovers: Set[str], locked: Set[str]) -> Finding:
+    """A package that was in the venv before cannot fail the install, unless it harms the plan's."""
+    name = next((name for name in finding.involved if name in leftovers), None)
+    if not name:
+        return finding
+    if finding.severity == "error" and locked.isdisjoint(finding.involved):
+        finding = replace(finding, severity="warning")
+    summary = f"{finding.summary} ({name} was already in the venv, and is not in the plan)"
+    return replace(finding, summary=summary)
 
 
 def _as_frozen(findings: Iterable[Finding], recorded: Iterable[Finding]) -> list[Finding]:

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from envfix.catalog.builds import with_pins
 from envfix.environment.journal import is_unfinished
 from envfix.environment.locate import Python, choose_python, lasting_pythons, own_python
 from envfix.environment.settings_steps import apply_settings
@@ -19,7 +18,6 @@ from envfix.environment.venv_steps import (
     is_foreign,
     link_project,
     relocated_files,
-    version_of,
 )
 from envfix.errors import EnvfixError, InputError, OutsideError, RefusalError
 from envfix.extensions.parts.builder import Builder
@@ -28,8 +26,6 @@ from envfix.extensions.workshop import workshop
 from envfix.index.requirement_lines import hashed_lines, source_lines
 from envfix.index.settings import Indexes
 from envfix.index.uv import NoSolutionError, run_uv
-from envfix.judge.neighbours import judge_neighbours
-from envfix.model.finding import Finding, worst_first
 from envfix.model.plan import Plan
 from envfix.system.invocation import envfix_command
 from envfix.system.locks import exclusive
@@ -41,7 +37,6 @@ class Installed:
     python: Path
     installed: tuple[str, ...]
     removed: tuple[str, ...]
-    findings: tuple[Finding, ...]
 
 
 def install_venv(
@@ -97,25 +92,7 @@ def install_venv(
         apply_settings(plan.settings.to_json(), root / "bin" / "activate", venv.site)
     if not (base or mended or names or stale or wheel):
         progress(f"{root} already matches the lock")
-    return Installed(root, venv.python, tuple(names), tuple(stale), _leftovers(plan, venv))
-
-
-def _leftovers(plan: Plan, venv: Venv) -> tuple[Finding, ...]:
-    """Faults among the packages that were there before and that the plan does not cover."""
-    present = {name: version_of(info) for name, info in venv.installed().items()}
-    versions = {name: v for name, v in present.items() if re.fullmatch(r"\d+(\.\d+)*(\+\w+)?", v)}
-    return tuple(
-        Finding(
-            finding.rule,
-            finding.category,
-            "warning",
-            f"among the packages that were already in the venv, {finding.summary}",
-            "add them to the requirements, or install into a new venv",
-            changes_packages=True,
-        )
-        for finding in worst_first(judge_neighbours(with_pins(plan.stack, versions)))
-        if finding not in judge_neighbours(plan.stack)
-    )
+    return Installed(root, venv.python, tuple(names), tuple(stale))
 
 
 @dataclass(frozen=True)

@@ -6,11 +6,10 @@ from typing import NamedTuple
 
 from envfix.catalog.builds import builds
 from envfix.environment.layout import read_layout
-from envfix.environment.torch_version import parse_torch_version
+from envfix.environment.torch_version import read_torch_version
 from envfix.errors import InputError
 from envfix.model.host import Host
 from envfix.model.torch_build import TorchBuild
-from envfix.system.text import read_text
 
 
 class InstalledTorch(NamedTuple):
@@ -21,12 +20,11 @@ class InstalledTorch(NamedTuple):
 
 def installed_torch(interpreter: Path, host: Host) -> InstalledTorch | None:
     """None when it has no torch, or one that is not a wheel from the catalog."""
-    with contextlib.suppress(InputError, ValueError):
+    with contextlib.suppress(InputError):
         layout = read_layout(interpreter)
-        folder = layout.package("torch")
-        version = parse_torch_version(read_text(folder / "version.py") if folder else "")
+        version = read_torch_version(layout.package("torch"))
         # conda's and vendors' builds carry no such local version, and their kernels differ.
         for build in builds(host.os, host.arch):
-            if build.name == version.text:
+            if version and build.name == version.text:
                 return InstalledTorch(interpreter, layout.python, build)
     return None

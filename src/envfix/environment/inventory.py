@@ -4,22 +4,28 @@ importlib.metadata and packaging.direct_url are not used, since they raise on da
 return nothing for it, and damaged environments are the ones that envfix is asked to read.
 """
 
+import base64
 import contextlib
 import csv
 import json
 import os
+import platform
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple, cast
 
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
-from packaging.version import InvalidVersion, Version
 
+from envfix.binary.library import LibraryFile
+from envfix.binary.source import InvalidBinaryError
 from envfix.environment.layout import Layout
+from envfix.model.host import Arch
+from envfix.model.versions import parse_version
+from envfix.project import markers
 
 MAX_FILES = 2_000_000
 _LIBRARY = re.compile(r"\.(so(\.\d+)*|dll|pyd)$")
@@ -35,6 +41,11 @@ class Recorded(NamedTuple):
     digest: str
     """As RECORD writes it, `sha256=...`; may be empty."""
     size: int | None
+
+
+def record_digest(digest: bytes) -> str:
+    """A digest as RECORD writes it, without the name of its algorithm."""
+    return base64.urlsafe_b64encode(digest).decode().rstrip("=")
 
 
 @dataclass(frozen=True)
@@ -86,11 +97,16 @@ class Distribution:
             return ""
 
     @cached_property
+    def direct_url(self) -> dict[str, Any]:
+        """Its `direct_url.json`. Empty when it came from an index."""
+        with contextlib.suppress(OSError, ValueError, TypeError):
+            return dict(json.loads((self.info / "direct_url.json").read_bytes()))
+        return {}
+
+    @property
     def origin(self) -> str | None:
         """The URL or folder that it came from, when that was no index."""
-        with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
-            return str(json.loads((self.info / "direct_url.json").read_bytes())["url"])
-        return None
+        return str(self.direct_url["url"]) if "url" in self.direct_url else None
 
 
 class Inventory:
@@ -110,20 +126,13 @@ class Inventory:
         """Of a shared library."""
         return self._owners.get(path, [])
 
-    def needs(self, distribution: Distribution) -> dict[str, Requirement]:
-        """What it requires on this platform, without extras."""
-        windows, python = self.layout.windows, self.layout.python.rstrip("t")
-        markers = {
-            "extra": "",
-            "python_version": python,
-            "python_full_version": f"{python}.0",
-            "sys_platform": "win32" if windows else "linux",
-            "platform_system": "Windows" if windows else "Linux",
-        }
+    def needs(self, distribution: Distribution, extra: str = "") -> dict[str, Requirement]:
+        """What it requires in this environment, with at most one of its extras."""
+        where = {**self._markers, "extra": extra}
         found: dict[str, Requirement] = {}
         for requirement in distribution.requires:
             with contextlib.suppress(ValueError, KeyError):
-                if not requirement.marker or requirement.marker.evaluate(markers):
+                if markers.holds(requirement.marker, where):
                     found.setdefault(canonicalize_name(requirement.name), requirement)
         return found
 
@@ -131,23 +140,32 @@ class Inventory:
         """What it requires, and what the extras that it asks for do: `cuda-toolkit[cublas]`."""
         found = self.needs(distribution)
         for name, requirement in list(found.items()):
-            holder = self.active.get(name) if requirement.extras else None
-            for inner in holder.requires if holder else ():
-                with contextlib.suppress(ValueError, KeyError):
-                    marker = inner.marker
-                    named = requirement.extras & set(re.findall(r"[\w.-]+", str(marker)))
-                    if marker and any(marker.evaluate({"extra": extra}) for extra in named):
-                        found.setdefault(canonicalize_name(inner.name), inner)
+            if requirement.extras and (holder := self.active.get(name)):
+                plain = self.needs(holder)
+                for extra in sorted(requirement.extras):
+                    for inner, line in self.needs(holder, extra).items():
+                        if inner not in plain:
+                            found.setdefault(inner, line)
         return found
+
+    def requirers(self, name: str) -> dict[str, str]:
+        """The active distributions that require this one, each with its specifier."""
+        return self._requirers.get(name, {})
+
+    @cached_property
+    def torch_arch(self) -> Arch | None:
+        """The CPU type that torch's libraries are built for. None if there are none to read."""
+        torch = self.layout.package("torch")
+        for path in sorted(torch.glob("lib/lib[ct]*.so")) if torch else ():
+            with contextlib.suppress(InvalidBinaryError):
+                return cast(Arch, LibraryFile(str(path)).elf.arch)
+        return None
 
     @cached_property
     def versions(self) -> dict[str, str]:
         """Of the active distributions, but for those whose version is not one."""
-        found = {}
-        for name, distribution in self.active.items():
-            with contextlib.suppress(InvalidVersion):
-                found[name] = str(Version(distribution.version))
-        return found
+        parsed = ((name, parse_version(found.version)) for name, found in self.active.items())
+        return {name: str(version) for name, version in parsed if version}
 
     @cached_property
     def files(self) -> frozenset[str]:
@@ -166,6 +184,10 @@ class Inventory:
     @cached_property
     def libraries(self) -> list[str]:
         return sorted(filter(is_library, self.files))
+
+    def has_library(self, name: str) -> bool:
+        """In any folder, whether or not the loader looks there."""
+        return any(os.path.basename(path) == name for path in self.libraries)
 
     def exists(self, path: str) -> bool:
         return path in self.files or os.path.exists(path)
@@ -189,6 +211,19 @@ class Inventory:
             return None
         fallback = distribution.name if distribution.installer else None
         return self.conda_files.get(str(distribution.info), fallback)
+
+    @cached_property
+    def _markers(self) -> dict[str, str]:
+        arch = self.torch_arch or platform.machine()
+        return markers.environment(self.layout.os, arch, self.layout.python)
+
+    @cached_property
+    def _requirers(self) -> dict[str, dict[str, str]]:
+        found: dict[str, dict[str, str]] = {}
+        for name, distribution in self.active.items():
+            for needed, requirement in self.needs(distribution).items():
+                found.setdefault(needed, {})[name] = str(requirement.specifier)
+        return found
 
     @cached_property
     def _owners(self) -> dict[str, list[Distribution]]:

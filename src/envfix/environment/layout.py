@@ -40,6 +40,10 @@ class Layout:
         """What to give `--env`."""
         return self.interpreter if self.kind == "system" else self.prefix
 
+    @property
+    def os(self) -> Literal["linux", "windows"]:
+        return "windows" if self.windows else "linux"
+
     def package(self, name: str) -> Path | None:
         """The folder that `import name` would take."""
         folders = [*(folder / name for folder in self.path), *self.mapped]

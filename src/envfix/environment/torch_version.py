@@ -2,10 +2,13 @@
 
 import re
 from dataclasses import dataclass
+from pathlib import Path
 
 from packaging.version import Version
 
+from envfix.errors import InputError
 from envfix.model.versions import MajorMinor, release_of
+from envfix.system.text import read_text
 
 
 @dataclass(frozen=True)
@@ -23,6 +26,14 @@ class TorchVersion:
     @property
     def variant(self) -> str:
         return f"cu{self.cuda.major}{self.cuda.minor}" if self.cuda else "cpu"
+
+
+def read_torch_version(folder: Path | None) -> TorchVersion | None:
+    """Of the torch package in this folder. None if there is none, or its version is unreadable."""
+    try:
+        return parse_torch_version(read_text(folder / "version.py")) if folder else None
+    except (InputError, ValueError):
+        return None
 
 
 def parse_torch_version(source: str) -> TorchVersion:

@@ -1,12 +1,11 @@
 """Find what was changed after a repair began, and would be lost or muddled by rolling it back."""
 
-import base64
 import filecmp
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from envfix.environment.inventory import Distribution, Inventory
+from envfix.environment.inventory import Distribution, Inventory, record_digest
 from envfix.environment.journal import Journal, Steps
 from envfix.environment.layout import Layout
 from envfix.system.digests import file_digest
@@ -108,7 +107,10 @@ def _same(one: Path, other: Path) -> bool:
 
 def _from_records(journal: Journal, steps: Steps) -> Mapping[str, str]:
     """The first journals list no files, so go by the RECORDs of the packages that they placed."""
-    files = {name: _encoded(bytes.fromhex(digest)) for name, digest in steps.digests.items()}
+    files = {
+        name: f"sha256={record_digest(bytes.fromhex(digest))}"
+        for name, digest in steps.digests.items()
+    }
     for source, name in steps.place:
         path = journal.path(name)
         for link in filter(Path.is_symlink, files_under(path)):
@@ -124,9 +126,4 @@ def _from_records(journal: Journal, steps: Steps) -> Mapping[str, str]:
 
 
 def _digest(path: Path) -> str:
-    return _encoded(file_digest(path))
-
-
-def _encoded(digest: bytes) -> str:
-    """As RECORD writes it."""
-    return f"sha256={base64.urlsafe_b64encode(digest).decode().rstrip('=')}"
+    return f"sha256={record_digest(file_digest(path))}"

@@ -14,14 +14,6 @@ class Neighbours:
         self.inventory = inventory
 
     @cached_property
-    def _asked(self) -> dict[str, dict[str, str]]:
-        """Package -> what it requires -> the specifier."""
-        return {
-            name: {n: str(line.specifier) for n, line in self.inventory.needs(holder).items()}
-            for name, holder in self.inventory.active.items()
-        }
-
-    @cached_property
     def followers(self) -> list[str]:
         """The installed packages that move with torch."""
         by_table = [
@@ -43,9 +35,8 @@ class Neighbours:
 
     def asking_for(self, name: str, moving: Collection[str]) -> Iterator[tuple[str, str]]:
         """The packages that stay and require this one, each with its specifier."""
-        for other, asked in self._asked.items():
-            if other not in moving and name in asked:
-                yield other, asked[name]
+        requirers = self.inventory.requirers(name)
+        return ((other, line) for other, line in requirers.items() if other not in moving)
 
     def constraints(self, moving: Collection[str], overruled: Collection[str] = ()) -> list[str]:
         """What the packages that stay ask of the others. What is unmet already is let be.

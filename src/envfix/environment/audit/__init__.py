@@ -4,39 +4,31 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import cast
 
 from envfix.binary.library import LibraryFiles
-from envfix.binary.source import InvalidBinaryError
 from envfix.catalog.frameworks import frameworks
 from envfix.catalog.packages import facts_of
 from envfix.environment.activation import read_settings
-from envfix.environment.audit import libraries, ownership, pins, runtimes, setup, shadows
+from envfix.environment.audit import interpreter, libraries, ownership, pins, runtimes, shadows
 from envfix.environment.audit.context import AuditContext, TorchContext
 from envfix.environment.audit.cuda_users import find_cuda_users
 from envfix.environment.audit.extension_faults import extension_findings
-from envfix.environment.audit.extensions import (
-    Extension,
-    find_extensions,
-    load_extensions,
-)
+from envfix.environment.audit.extensions import Extension, find_extensions, load_extensions
 from envfix.environment.audit.measure import measure_stack
 from envfix.environment.audit.numpy_abi import numpy_findings
 from envfix.environment.audit.python_imports import hidden_modules
 from envfix.environment.audit.toolchain import toolchain_findings
 from envfix.environment.audit.torch_import import import_torch
 from envfix.environment.audit.verdicts import verdicts
-from envfix.environment.inventory import Inventory
+from envfix.environment.inventory import MAX_FILES, Inventory
 from envfix.environment.layout import read_layout
-from envfix.environment.torch_version import parse_torch_version
+from envfix.environment.torch_version import read_torch_version
 from envfix.environment.venv_steps import Venv
-from envfix.errors import InputError
 from envfix.host.probes.machine import ARCH_NAMES
 from envfix.judge.machine import judge_hosts
 from envfix.model.finding import Finding, worst_first
-from envfix.model.host import Arch, Host, Os
+from envfix.model.host import Arch, Host
 from envfix.model.stack import Stack
-from envfix.system.text import read_text
 
 
 @dataclass(frozen=True)
@@ -58,20 +50,18 @@ def audit(
 ) -> Audit:
     """`environ` is what the environment would be started with. `hashes` reads every file."""
     inventory = Inventory(read_layout(env, environ))
-    findings = [*judge_hosts(hosts), *setup.of_interpreter(inventory)]
-    findings += setup.of_earlier_repairs(inventory, environ)
+    findings = [*judge_hosts(hosts), *interpreter.of_interpreter(inventory.layout)]
+    findings += interpreter.of_earlier_repairs(inventory.layout, environ)
     environ = read_settings(inventory.layout).applied(environ)
     context, unusable = _read(inventory, hosts, environ)
     extensions = find_extensions(context)
     if isinstance(context, TorchContext):
         load_extensions(context, extensions)
-        stack = measure_stack(context, _arch_of(context.folder, context.files) or hosts[0].arch)
+        stack = measure_stack(context)
         findings += _with_torch(context, stack, extensions, hashes)
     else:
-        system: Os = "windows" if inventory.layout.windows else "linux"
-        stack = Stack(
-            os=system, arch=_own_arch() or hosts[0].arch, torch=None, pins=inventory.versions
-        )
+        arch = _own_arch() or hosts[0].arch
+        stack = Stack(os=inventory.layout.os, arch=arch, torch=None, pins=inventory.versions)
         findings += _without_torch(context, extensions, hashes)
     users = find_cuda_users(context, stack, extensions)
     stack = replace(stack, others=tuple(filter(None, (e.component for e in extensions))))
@@ -82,10 +72,17 @@ def audit(
         findings.append(user.with_cure(finding) if user else finding)
     findings += [finding for user in users.values() for finding in user.findings()]
     if isinstance(context, TorchContext):
-        findings += setup.not_checked(context, findings)
+        findings += interpreter.loading_not_checked(context, findings)
+        site = f"{context.folder.parent}{os.sep}"
+        findings = [
+            replace(finding, evidence=tuple(line.replace(site, "") for line in finding.evidence))
+            for finding in findings
+        ]
     elif unusable and not (unusable.rule == "no-torch" and _needs_no_torch(inventory, stack)):
         findings.append(unusable)
-    findings = [_shortened(finding, context) for finding in findings]
+    if not inventory.whole:
+        summary = f"could not look for extensions beyond the first {MAX_FILES:,} files"
+        findings.append(Finding("too-many-files", "unknown", "warning", summary))
     compiled = tuple(extension.name for extension in extensions if extension.against_torch)
     return Audit(inventory, stack, tuple(worst_first(findings)), compiled)
 
@@ -96,20 +93,18 @@ def _read(
     """With the reason, if there is no torch that envfix can judge."""
     folder, files = inventory.layout.package("torch"), LibraryFiles()
     bare = AuditContext(inventory, hosts, environ, files)
-    try:
-        version = parse_torch_version(read_text(folder / "version.py") if folder else "")
-    except (InputError, ValueError):
-        return bare, setup.no_torch(inventory, folder)
-    assert folder
+    version = read_torch_version(folder)
+    if not (folder and version):
+        return bare, interpreter.no_torch(inventory, folder)
     if version.other_gpus:
-        return bare, setup.for_other_gpus(version, hosts)
-    arch, imported = _arch_of(folder, files) or hosts[0].arch, None
-    if arch == _own_arch() and not inventory.layout.windows and any(folder.glob("lib/*.so")):
-        imported = import_torch(inventory, folder, version, arch, files, environ)
-    faults = list(imported.faults) if imported else []
+        return bare, interpreter.for_other_gpus(version, hosts)
+    arch = inventory.torch_arch or hosts[0].arch
     context = TorchContext(
-        inventory, hosts, environ, files, imported, faults, folder=folder, version=version
+        inventory, hosts, environ, files, folder=folder, version=version, arch=arch
     )
+    if arch == _own_arch() and not inventory.layout.windows and any(folder.glob("lib/*.so")):
+        context.imported = import_torch(inventory, folder, version, arch, files, environ)
+        context.faults = list(context.imported.faults)
     return context, None
 
 
@@ -119,7 +114,7 @@ def _own_arch() -> Arch | None:
 
 def _needs_no_torch(inventory: Inventory, stack: Stack) -> bool:
     """No package requires it, and another one uses the GPU or a plan left torch out."""
-    if any("torch" in inventory.needs(package) for package in inventory.active.values()):
+    if inventory.requirers("torch"):
         return False
     planned = Venv(inventory.layout.prefix, inventory.layout.python, []).recorded()
     return bool(
@@ -131,23 +126,6 @@ def _needs_no_torch(inventory: Inventory, stack: Stack) -> bool:
 
 def _at_fault(findings: Sequence[Finding]) -> list[str]:
     return [name for finding in findings if finding.severity != "note" for name in finding.involved]
-
-
-def _shortened(finding: Finding, context: AuditContext) -> Finding:
-    if not isinstance(context, TorchContext):
-        return finding
-    site = f"{context.folder.parent}{os.sep}"
-    return replace(finding, evidence=tuple(line.replace(site, "") for line in finding.evidence))
-
-
-def _arch_of(torch: Path, files: LibraryFiles) -> Arch | None:
-    for path in sorted(torch.glob("lib/lib[ct]*.so")):
-        try:
-            if file := files.get(str(path)):
-                return cast(Arch, file.elf.arch)
-        except InvalidBinaryError:
-            continue
-    return None
 
 
 def _without_torch(
@@ -166,7 +144,7 @@ def _with_torch(
 ) -> list[Finding]:
     """Causes come before their symptoms: each claims the faults that it explains."""
     findings = [
-        *setup.of_torch_itself(context),
+        *interpreter.of_torch_itself(context),
         *hidden_modules(context),
         *ownership.collisions(context),
     ]

@@ -17,7 +17,7 @@ from envfix.environment.audit.facts import is_nvidia_package
 from envfix.environment.audit.torch_import import TorchImport
 from envfix.environment.inventory import Distribution, Inventory
 from envfix.environment.torch_version import TorchVersion
-from envfix.model.host import Host
+from envfix.model.host import Arch, Host
 
 _SHOWN = 5
 
@@ -92,7 +92,7 @@ class AuditContext:
         inside = (str(f) + os.sep for f in sorted(self.inventory.layout.path, reverse=True))
         return next((str(path)[len(f) :] for f in inside if str(path).startswith(f)), str(path))
 
-    def release_of(self, path: str) -> str | None:
+    def version_of(self, path: str) -> str | None:
         """The version of one of NVIDIA's libraries, as far as its wheel, name or header tells."""
         for owner in self.inventory.owners(path):
             if is_nvidia_package(owner.name) and len(self.inventory.owners(path)) == 1:
@@ -115,6 +115,7 @@ class TorchContext(AuditContext):
 
     folder: Path
     version: TorchVersion
+    arch: Arch
 
     @cached_property
     def torch(self) -> Distribution | None:

@@ -8,18 +8,16 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from packaging.requirements import Requirement
-
 from envfix.binary.loader import Process
-from envfix.binary.search import SearchPath
 from envfix.binary.source import InvalidBinaryError
 from envfix.catalog.drivers import toolkits
 from envfix.catalog.frameworks import component_from_row, gpu_frameworks, library_wheels
 from envfix.catalog.packages import facts_of
 from envfix.environment.audit.context import AuditContext
 from envfix.environment.audit.extensions import Extension
-from envfix.environment.audit.facts import cuda_majors, fact
+from envfix.environment.audit.facts import cuda_majors
 from envfix.environment.audit.python_imports import top_modules
+from envfix.environment.audit.torch_import import start_python
 from envfix.environment.inventory import Distribution
 from envfix.environment.venv_steps import read_preloads
 from envfix.frameworks.measure import is_gpu_file, measure_row
@@ -32,7 +30,7 @@ from envfix.judge.libraries import (
     wheels_needed,
 )
 from envfix.model.component import Component
-from envfix.model.finding import Finding, Severity, errors_in
+from envfix.model.finding import Finding, errors_in
 from envfix.model.remedy import Preload, Remedy, Remove, Require
 from envfix.model.stack import Stack
 from envfix.model.versions import MajorMinor, within
@@ -53,6 +51,8 @@ class CudaUser:
             self._framework.module if self._framework else next(iter(top_modules(owner)), "")
         )
         self._hook = read_preloads(owner.site).get(self._module, {})
+        self._on_cpu = bool(self._hook.get("on_cpu"))
+        """The lock accepted that it does not use the GPU."""
         self._paths = [
             path for path in extension.libraries if self._is_gpu_library(extension, path)
         ]
@@ -93,25 +93,26 @@ class CudaUser:
         component = self.component
         if not component or not component.needs or self._runs_nowhere(component):
             return
-        alone = self._unreachable(self._new_process())
+        context, framework = self._context, self._framework
+        interpreter = context.inventory.layout.interpreter
+        alone = self._unreachable(
+            start_python(interpreter, self._stack.arch, context.files, context.environ)
+        )
         if not alone:
             return
-        imported = self._context.imported
-        after_torch = self._unreachable(imported.process.fork()) if imported else alone
-        absent = [name for name in alone if not self._is_in_a_wheel(name)]
+        after_torch = self._unreachable(context.imported.process) if context.imported else alone
+        absent = [name for name in alone if not context.inventory.has_library(name)]
         if self._finds_them_itself():
             alone = after_torch = absent
-        framework = self._framework
-        if not alone or (
-            not after_torch and framework and _within(self._owner, framework.imports_torch)
-        ):
+        imports_torch = framework and _within(self._owner, framework.imports_torch)
+        if not alone or (imports_torch and not after_torch):
             return
-        name = (after_torch or alone)[0]
-        why = (
-            "no installed package has it"
-            if name in absent
-            else "the loader does not look in the wheel that has it"
-        )
+        lacking = after_torch or alone
+        rule, why = "cuda-library-unreachable", "the loader does not look in the wheel that has it"
+        fix = f"add the folder of `{lacking[0]}` to `LD_LIBRARY_PATH`"
+        if lacking[0] in absent:
+            rule, why = "cuda-library-missing", "no installed package has it"
+            fix = f"install what provides `{lacking[0]}`"
         effect = (
             "cannot use the GPU"
             if after_torch
@@ -119,37 +120,31 @@ class CudaUser:
         )
         yield self.with_cure(
             Finding(
-                "cuda-library-missing" if name in absent else "cuda-library-unreachable",
+                rule,
                 "library-missing",
                 "error" if after_torch else "warning",
-                f"{self._owner} {effect}: it needs `{name}`, and {why}",
-                evidence=(f"the loader does not find {', '.join(after_torch or alone)}",),
+                f"{self._owner} {effect}: it needs `{lacking[0]}`, and {why}",
+                fix,
+                evidence=(f"the loader does not find {', '.join(lacking)}",),
             )
         )
 
     def with_cure(self, finding: Finding) -> Finding:
         """With the smallest change that leaves torch alone, and the severity that it deserves."""
-        remedies = self._cure() if finding.severity == "error" or not finding.last_resort else []
+        remedies = [] if self._on_cpu else self._cure()
         packages = [f"`{r.name}{r.specifier}`" for r in remedies if isinstance(r, Require)]
         fix = finding.fix
-        if remedies:
-            fix = (
-                f"run `envfix fix`, which installs {', '.join(packages)}"
-                if packages
-                else "run `envfix fix`"
-            )
+        if packages:
+            fix = f"run `envfix fix`, which installs {', '.join(packages)}"
+        elif remedies:
+            fix = "run `envfix fix`"
         elif self.component and (clash := clash_with_torch(self.component, self._stack.torch)):
             fix = f"{clash.summary}, so {clash.fix}"
-        severity: Severity = (
-            "warning" if finding.severity == "error" and self._is_spare() else finding.severity
-        )
-        finding = replace(
-            finding, fix=fix, severity=severity, changes_packages=bool(packages or not remedies)
-        )
+        if self._is_spare():
+            finding = replace(finding, severity="warning")
+        finding = replace(finding, fix=fix, changes_packages=bool(packages or not remedies))
         others = finding.others if finding.subject == self._owner.name else ()
-        return finding.about(
-            self._owner.name, *others, remedies=() if self._hook.get("on_cpu") else remedies
-        )
+        return finding.about(self._owner.name, *others, remedies=remedies)
 
     def _cure(self) -> list[Remedy]:
         component, owner = self.component, self._owner
@@ -157,7 +152,7 @@ class CudaUser:
             return []
         if self._fits(component):
             return self._libraries_for(component)
-        asked = [str(n[owner.name].specifier) for n in self._requirers()]
+        asked = self._context.inventory.requirers(owner.name).values()
         for release, specifier in nearest_releases(component, self._stack.arch, self._fits):
             if all(within(str(release.version), limit) for limit in asked):
                 return [Require(owner.name, specifier), *self._libraries_for(release)]
@@ -187,18 +182,11 @@ class CudaUser:
     def _runs_nowhere(self, component: Component) -> bool:
         return any(errors_in(judge_component(component, host)) for host in self._context.hosts)
 
-    def _requirers(self) -> list[dict[str, Requirement]]:
-        inventory = self._context.inventory
-        return [
-            needs
-            for d in inventory.active.values()
-            if self._owner.name in (needs := inventory.needs(d))
-        ]
-
     def _is_spare(self) -> bool:
-        """The lock accepted that it runs on the CPU, or another package only brings it along."""
+        """It is meant to run on the CPU, or another package only brings it along."""
         vital = self._framework and self._framework.needs_gpu == "always"
-        return bool(self._hook.get("on_cpu") or (self._requirers() and not vital))
+        required = self._context.inventory.requirers(self._owner.name)
+        return self._on_cpu or bool(required and not vital)
 
     def _finds_them_itself(self) -> bool:
         if self._framework:
@@ -209,16 +197,6 @@ class CudaUser:
         with contextlib.suppress(OSError):
             return any(_PRELOADS_ITSELF.search(path.read_bytes()) for path in sources)
         return False
-
-    def _is_in_a_wheel(self, soname: str) -> bool:
-        return any(os.path.basename(path) == soname for path in self._context.inventory.libraries)
-
-    def _new_process(self) -> Process:
-        context = self._context
-        search = SearchPath(self._stack.arch, context.environ)
-        process = Process(search, context.files, fact("driver_libraries"), "_?Py")
-        process.start(str(context.inventory.layout.interpreter))
-        return process
 
     def _unreachable(self, process: Process) -> list[str]:
         """The libraries that it would not find in this process, once the venv's hook has run."""
@@ -247,9 +225,9 @@ def find_cuda_users(
     context: AuditContext, stack: Stack, extensions: Sequence[Extension]
 ) -> dict[str, CudaUser]:
     """Gives each one's Extension the Component with its CUDA version and its needs."""
-    users = {}
     if context.inventory.layout.windows or all(host.cpu_only for host in context.hosts):
         return {}
+    users = {}
     for extension in extensions:
         owner, facts = extension.distribution, facts_of(extension.name)
         if owner and not (

@@ -9,7 +9,7 @@ from envfix.binary.loader import Fault
 from envfix.catalog.packages import facts_of
 from envfix.environment.audit.context import TorchContext, some
 from envfix.environment.audit.extensions import Extension, is_of_torch
-from envfix.environment.audit.facts import cuda_majors, fact
+from envfix.environment.audit.facts import cuda_majors, is_nvidia_library
 from envfix.model.finding import Finding, Severity
 from envfix.model.versions import MajorMinor, within
 
@@ -50,9 +50,7 @@ def _built_for_another(
         rule, what = "built-for-cuda", f"a CUDA build of torch, and {torch} is a CPU build"
     elif cuda and majors and cuda.major not in majors:
         rule, what = "companion-cuda", f"CUDA {max(majors)}, but {torch} uses CUDA {cuda.major}"
-        lost = [
-            f for f in faults if f.kind == "missing" and re.match(fact("nvidia_libraries"), f.name)
-        ]
+        lost = [f for f in faults if f.kind == "missing" and is_nvidia_library(f.name)]
         evidence = some([*of_torch, *lost]) or (f"it links libcudart.so.{max(majors)}",)
         reachable = all(context.own_copy(fault.name) for fault in lost)
         if reachable and not of_torch and not facts_of(extension.name).checks_cuda_major_at_import:
@@ -104,22 +102,21 @@ def _other_abi(context: TorchContext, faults: Sequence[Fault]) -> str | None:
 
 def _cannot_load(context: TorchContext, extension: Extension, faults: Sequence[Fault]) -> Finding:
     """Packages ship libraries for optional features, and one for each FFmpeg: some may fail."""
+    facts = facts_of(extension.name)
     failing = [path for path, own in extension.faults.items() if own]
-    missing = list(dict.fromkeys(f.name for f in faults if f.kind == "missing"))
-    within_env = bool(missing) and all(
-        any(os.path.basename(path) == name for path in context.inventory.libraries)
-        for name in missing
-    )
+    missing = [fault.name for fault in faults if fault.kind == "missing"]
     modules = [path for path in failing if re.search(r"/_C\b[^/]*$", path)]
-    needs = facts_of(extension.name).system_needs if _every_alternative_fails(extension) else ""
-    vital = modules or needs or len(failing) == len(extension.faults)
-    severity: Severity = "error" if vital else "note"
-    if severity == "error" and (within_env or facts_of(extension.name).works_without_its_binaries):
+    needs = facts.system_needs if _every_alternative_fails(extension) else ""
+    within_env = missing and all(map(context.inventory.has_library, missing))
+    severity: Severity = "error"
+    if not (modules or needs or len(failing) == len(extension.faults)):
+        severity = "note"
+    elif within_env or facts.works_without_its_binaries:
         severity = "warning"  # the package may open that library itself
     first = context.short((modules or failing)[0])
-    lacks = f"`{missing[0]}`" if missing else f"`{faults[0].name}`"
-    if needs and (debian := facts_of(extension.name).system_packages):
-        needs += f"; on Debian or Ubuntu, run `apt-get install {' '.join(debian)}`"
+    lacks = f"`{missing[0] if missing else faults[0].name}`"
+    if needs and facts.system_packages:
+        needs += f"; on Debian or Ubuntu, run `apt-get install {' '.join(facts.system_packages)}`"
     which = "an optional library" if severity == "note" else "the library"
     return Finding(
         "extension-does-not-load",

@@ -11,7 +11,7 @@ from envfix.binary.loader import Fault
 from envfix.binary.source import InvalidBinaryError, OtherFormatError
 from envfix.catalog.packages import facts_of
 from envfix.environment.audit.context import AuditContext, TorchContext
-from envfix.environment.audit.facts import fact
+from envfix.environment.audit.facts import fact, is_torch_library, links_torch
 from envfix.environment.audit.measure import with_libraries
 from envfix.environment.inventory import Distribution
 from envfix.model.component import Component
@@ -65,13 +65,9 @@ def find_extensions(context: AuditContext) -> list[Extension]:
         top = context.short(path).split(os.sep)[0] or os.path.basename(os.path.dirname(path))
         if owner and (context.is_core(owner) or owner not in inventory.visible):
             continue
-        if (tag and tag[1] != python) or (
-            not owner and top in ("torch", "functorch", "nvidia", "triton")
-        ):
+        if not owner and top in ("torch", "functorch", "nvidia", "triton"):
             continue
-        if isinstance(context, TorchContext) and _is_for_another_torch(
-            context.short(path), context
-        ):
+        if (tag and tag[1] != python) or _is_for_another_torch(context.short(path), context):
             continue
         name = owner.name if owner else top
         extension = found.setdefault(name, Extension(name, owner))
@@ -79,7 +75,7 @@ def find_extensions(context: AuditContext) -> list[Extension]:
         try:
             if file and file.kernels is not None:
                 extension.libraries[path] = file
-            if file and not inventory.layout.windows and _is_against_torch(file):
+            if file and not inventory.layout.windows and links_torch(file.elf):
                 extension.against_torch.append(path)
         except OtherFormatError:
             continue
@@ -88,19 +84,17 @@ def find_extensions(context: AuditContext) -> list[Extension]:
     return list(found.values())
 
 
-def _is_for_another_torch(path: str, context: TorchContext) -> bool:
+def _is_for_another_torch(path: str, context: AuditContext) -> bool:
     """Some packages ship a library for each torch or CUDA, and say which in its name."""
+    if not isinstance(context, TorchContext):
+        return False
     series = re.search(r"(?:\b|_)torch_?([12])[._]?(\d\d?)(?!\d)", path)
     if series and (int(series[1]), int(series[2])) != context.version.release.release[:2]:
         return True
     cuda, major = context.version.cuda, re.search(r"[/_-]cu(1\d)\d?(?!\d)", path)
-    return bool(series or major) and bool(
-        (major and (not cuda or cuda.major != int(major[1]))) or (not cuda and "cuda" in path)
-    )
-
-
-def _is_against_torch(file: LibraryFile) -> bool:
-    return any(re.fullmatch(fact("torch_libraries"), name) for name in file.elf.needed)
+    if major:
+        return not cuda or cuda.major != int(major[1])
+    return bool(series) and not cuda and "cuda" in path
 
 
 def load_extensions(context: TorchContext, extensions: Sequence[Extension]) -> None:
@@ -138,5 +132,5 @@ def _among_siblings(extension: Extension, fault: Fault) -> bool:
 
 def is_of_torch(fault: Fault) -> bool:
     if fault.kind == "missing":
-        return bool(re.fullmatch(fact("torch_libraries"), fault.name))
+        return is_torch_library(fault.name)
     return any(re.match(fact("torch_symbols"), symbol.text) for symbol in fault.symbols)

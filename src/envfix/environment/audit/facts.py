@@ -1,6 +1,5 @@
-"""The audit's data file."""
+"""The audit's data file, and what it says of the names of packages and libraries."""
 
-import json
 import re
 from collections.abc import Iterable
 from functools import cache
@@ -8,20 +7,29 @@ from pathlib import Path
 from typing import Any
 
 from envfix.binary.elf import Elf
+from envfix.catalog.tables import read_table
 
 
 @cache
-def _table() -> Any:
-    return json.loads((Path(__file__).parent / "data" / "audit.json").read_bytes())
-
-
 def fact(name: str) -> Any:
-    return _table()[name]
+    return read_table(Path(__file__).parent / "data", "audit")[name]
 
 
 def is_nvidia_package(name: str) -> bool:
     """CUDA's own libraries and Triton: torch needs them, and they are not built against it."""
     return bool(re.fullmatch(fact("nvidia_packages"), name))
+
+
+def is_nvidia_library(name: str) -> bool:
+    return bool(re.match(fact("nvidia_libraries"), name))
+
+
+def is_torch_library(name: str) -> bool:
+    return bool(re.fullmatch(fact("torch_libraries"), name))
+
+
+def links_torch(elf: Elf) -> bool:
+    return any(map(is_torch_library, elf.needed))
 
 
 def cuda_majors(libraries: Iterable[Elf]) -> set[int]:

@@ -1,13 +1,12 @@
 """Libraries that torch cannot reach or use, where no other check has named the cause."""
 
 import os
-import re
 from collections.abc import Iterator
 from pathlib import Path
 
 from envfix.binary.loader import Fault, Loaded
 from envfix.environment.audit.context import TorchContext, some
-from envfix.environment.audit.facts import fact, is_nvidia_package
+from envfix.environment.audit.facts import fact, is_nvidia_library, is_nvidia_package
 from envfix.environment.audit.ownership import matches
 from envfix.judge.advisories import applying
 from envfix.model.finding import Category, Finding
@@ -17,13 +16,14 @@ from envfix.model.stack import Stack
 
 def remaining(context: TorchContext) -> Iterator[Finding]:
     """The faults of torch's own loading that nothing else explains."""
-    causes = {fault.path or fault.name for fault in context.faults if context.stops_torch([fault])}
-    for faults in context.claim_alike(
-        lambda f: (f.path or f.name) in causes, lambda f: f.path or f.name
-    ):
-        yield (_missing if faults[0].kind == "missing" else _unfit)(
-            context, faults[0], some(faults)
-        )
+    causes = {_cause(fault) for fault in context.faults if context.stops_torch([fault])}
+    for faults in context.claim_alike(lambda fault: _cause(fault) in causes, _cause):
+        explain = _missing if faults[0].kind == "missing" else _unfit
+        yield explain(context, faults[0], some(faults))
+
+
+def _cause(fault: Fault) -> str:
+    return fault.path or fault.name
 
 
 def _missing(context: TorchContext, fault: Fault, evidence: tuple[str, ...]) -> Finding:
@@ -37,7 +37,7 @@ def _missing(context: TorchContext, fault: Fault, evidence: tuple[str, ...]) -> 
         fix = f"add `{os.path.dirname(own)}` to `LD_LIBRARY_PATH`"
         if fault.wanted_by and (link := _link_within_reach(context, fault.wanted_by, own)):
             fix, remedies = f"link `{link.path}` to `{link.target}`", [link]
-    elif re.match(fact("nvidia_libraries"), fault.name):
+    elif is_nvidia_library(fault.name):
         fix = (
             "install the CUDA libraries that this torch was built with, or one of PyTorch's wheels"
         )
@@ -96,9 +96,10 @@ def _unfit(context: TorchContext, fault: Fault, evidence: tuple[str, ...]) -> Fi
 
 def nvrtc_for_cudnn(context: TorchContext, stack: Stack) -> Iterator[Finding]:
     imported = context.imported
-    own = context.own_copy(imported.nvrtc) if imported and imported.nvrtc else None
-    cudnn = imported.process.get(fact("nvrtc_opened_by")) if imported else None
-    if not (imported and own and cudnn and context.inventory.owners(cudnn.path)):
+    if not (imported and imported.nvrtc):
+        return
+    own, cudnn = context.own_copy(imported.nvrtc), imported.process.get(fact("nvrtc_opened_by"))
+    if not (own and cudnn and context.inventory.owners(cudnn.path)):
         return
     found = imported.nvrtc_for_cudnn
     if found and found.via != "system":

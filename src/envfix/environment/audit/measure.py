@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
+from envfix.binary.elf import Elf
 from envfix.binary.fatbin import Kernels
 from envfix.binary.source import InvalidBinaryError
 from envfix.catalog.builds import builds
@@ -72,41 +73,33 @@ def with_kernels(
     return replace(build, libraries={**build.libraries, role: library}, inferred=())
 
 
-def newest_glibc(needed_versions: Iterable[tuple[str, str]]) -> MajorMinor | None:
-    matches = (re.match(r"GLIBC_(\d+)\.(\d+)", version) for _, version in needed_versions)
+def newest_glibc(libraries: Iterable[Elf]) -> MajorMinor | None:
+    """The newest that any of them needs."""
+    versions = (version for elf in libraries for _, version in elf.needed_versions)
+    matches = (re.match(r"GLIBC_(\d+)\.(\d+)", version) for version in versions)
     return max(
         (MajorMinor(int(match[1]), int(match[2])) for match in matches if match), default=None
     )
 
 
-def measure_stack(context: TorchContext, arch: Arch) -> Stack:
+def measure_stack(context: TorchContext) -> Stack:
     inventory = context.inventory
-    system: Os = "windows" if inventory.layout.windows else "linux"
     wheel_version = context.torch.version if context.torch else ""
-    build = known_build(context.version, wheel_version, system, arch)
+    build = known_build(context.version, wheel_version, inventory.layout.os, context.arch)
     loaded = context.imported.process.loaded if context.imported else []
     torch = [str(context.folder / "lib" / name) for name in fact("kernel_files")["torch"]]
-    others = [
-        *(one.path for one in loaded),
-        *(p for p in inventory.libraries if _is_own(context, p)),
-    ]
+    folders = (f"{context.folder}{os.sep}", f"{context.folder.parent / 'nvidia'}{os.sep}")
+    own = [path for path in inventory.libraries if path.startswith(folders)]
     seen = set()
-    for path in (*torch, *others):
+    for path in (*torch, *(one.path for one in loaded), *own):
         role = role_of(os.path.basename(path))
         file = context.files.get(path) if role and role not in seen else None
         if role and file:
             seen.add(role)
-            version = context.release_of(path) if role != "torch" else None
+            version = context.version_of(path) if role != "torch" else None
             with contextlib.suppress(InvalidBinaryError):
                 build = with_kernels(build, role, context.short(path), file.kernels, version)
-    inside = [one for one in loaded if one.path in inventory.files]
-    glibc = newest_glibc(pair for one in inside for pair in one.file.elf.needed_versions)
+    glibc = newest_glibc(one.file.elf for one in loaded if one.path in inventory.files)
     pins = {**inventory.versions, "torch": wheel_version or context.version.text}
     build = replace(build, glibc=glibc or build.glibc, pythons=(inventory.layout.python,))
     return Stack.of(build, pins)
-
-
-def _is_own(context: TorchContext, path: str) -> bool:
-    return bool(role_of(os.path.basename(path))) and path.startswith(
-        (f"{context.folder}{os.sep}", f"{context.folder.parent / 'nvidia'}{os.sep}")
-    )

@@ -12,19 +12,15 @@ from envfix.model.versions import within
 
 # numpy's headers put these texts into whatever uses its C API. numpy 2's add the last.
 _USES_API, _KNOWS_NUMPY_2 = b"_ARRAY_API not found", b"numpy._core._multiarray_umath"
+_TORCH_BINDINGS = ("libtorch_python.so", "torch_python.dll")
 
 
 def numpy_findings(context: TorchContext, extensions: Sequence[Extension]) -> Iterator[Finding]:
     numpy = context.inventory.versions.get("numpy")
     if not numpy or within(numpy, "<2"):
         return
-    lib = context.folder / "lib"
-    suspects = {
-        f"torch {context.version.text}": [
-            str(lib / "libtorch_python.so"),
-            str(lib / "torch_python.dll"),
-        ]
-    }
+    bindings = [str(context.folder / "lib" / name) for name in _TORCH_BINDINGS]
+    suspects = {f"torch {context.version.text}": bindings}
     for extension in extensions:
         owner = extension.distribution
         if extension.against_torch or (owner and "numpy" in context.inventory.needs(owner)):

@@ -1,7 +1,6 @@
 """Files that two distributions own, and files that are gone or damaged."""
 
 import ast
-import base64
 import os
 import re
 import shlex
@@ -14,7 +13,7 @@ from envfix.binary.source import InvalidBinaryError, OtherFormatError
 from envfix.catalog.frameworks import gpu_frameworks
 from envfix.environment.audit.context import AuditContext, some
 from envfix.environment.audit.measure import role_of
-from envfix.environment.inventory import Distribution, Recorded, is_library
+from envfix.environment.inventory import Distribution, Recorded, is_library, record_digest
 from envfix.model.finding import Finding, Severity
 from envfix.model.remedy import Remedy, Remove, Restore
 from envfix.system.digests import file_digest
@@ -27,7 +26,9 @@ def collisions(context: AuditContext) -> Iterator[Finding]:
     for distribution in context.inventory.visible:
         for path in distribution.libraries:
             owners = context.inventory.owners(path)
-            if distribution is owners[0] and len({owner.files[path] for owner in owners}) > 1:
+            copies = {owner.files[path] for owner in owners}
+            alike = len(copies) == 1 and distribution.files[path].digest
+            if distribution is owners[0] and len(owners) > 1 and not alike:
                 groups.setdefault(tuple(owners), []).append(path)
     for rivals, paths in groups.items():
         yield _collision(context, rivals, paths)
@@ -52,10 +53,12 @@ def _collision(
         right = for_gpu[0]
     in_place = [d for d in rivals if all(matches(path, d.files[path], rivals) for path in paths)]
     state = "the files on disk are a mixture"
-    if in_place:
-        state = f"the files on disk are from {in_place[0].name}"
-    if in_place and rivals[0].name == rivals[1].name:
-        state = f"the files on disk are from version {in_place[0].version}"
+    if len(in_place) == len(rivals):
+        state = "they record no hashes that would show whose files are on disk"
+    elif in_place:
+        same_name = rivals[0].name == rivals[1].name
+        whose = f"version {in_place[0].version}" if same_name else in_place[0].name
+        state = f"the files on disk are from {whose}"
     # A cuDNN for another CUDA major loads, and fails only when it opens cuBLAS. A framework
     # whose files its CPU build has overwritten loads too, and uses only the CPU.
     replaced = right and right not in in_place and ("cudnn" in right.name or right in for_gpu)
@@ -65,8 +68,7 @@ def _collision(
         wrong = [d for d in rivals if d is not right]
         remedies = [*(Remove(d.name, d.version) for d in wrong), Restore(right.name)]
         fix = f"remove {' and '.join(map(str, wrong))}, then reinstall {right}"
-        needs = (context.inventory.needs(other) for other in context.inventory.visible)
-        wanted = any(d.name in asked and d.name != right.name for asked in needs for d in wrong)
+        wanted = any(context.inventory.requirers(d.name) for d in wrong if d.name != right.name)
         if wanted and right in in_place and not faults:
             remedies = []  # it works as it is, and another package would miss its requirement
     finding = Finding(
@@ -95,10 +97,7 @@ def matches(path: str, recorded: Recorded, rivals: Sequence[Distribution] = ()) 
         digest = file_digest(path, algorithm)
     except OSError:
         return False
-    return expected.rstrip("=") in (
-        base64.urlsafe_b64encode(digest).decode().rstrip("="),
-        digest.hex(),
-    )
+    return expected.rstrip("=") in (record_digest(digest), digest.hex())
 
 
 def incomplete(context: AuditContext, skip: Sequence[str], hashes: bool) -> Iterator[Finding]:
@@ -112,15 +111,14 @@ def incomplete(context: AuditContext, skip: Sequence[str], hashes: bool) -> Iter
             listed = [path for path in listed if path in context.inventory.conda_files]
         gone = [path for path in listed if not context.inventory.exists(path)]
         vital = context.is_stack(distribution)
-        code = (path for path in listed if is_library(path) or (vital and path.endswith(".py")))
+        code = [path for path in listed if is_library(path) or (vital and path.endswith(".py"))]
         if closed := [path for path in (*gone, *code) if _is_closed(path)]:
             yield _unreadable(context, distribution, closed)
             continue
         damaged = {
             path: reason
-            for path in listed
-            if (hashes or is_library(path) or (vital and path.endswith(".py"))) and path not in gone
-            if (reason := _damage(context, distribution, path, hashes))
+            for path in (listed if hashes else code)
+            if path not in gone and (reason := _damage(context, distribution, path, hashes))
         }
         if gone or damaged:
             yield _incomplete(context, distribution, gone, damaged)

@@ -1,14 +1,13 @@
 """Requirements of torch, or of a package built on it, that are absent or in another version."""
 
 import os
-import re
 from collections.abc import Iterator, Sequence
 
 from packaging.requirements import Requirement
 
 from envfix.catalog.imports import providers_of
 from envfix.environment.audit.context import AuditContext, some
-from envfix.environment.audit.facts import fact, is_nvidia_package
+from envfix.environment.audit.facts import fact, is_nvidia_library, is_nvidia_package
 from envfix.environment.audit.python_imports import FailedImport, failed_imports
 from envfix.environment.audit.runtimes import of_runtime
 from envfix.environment.audit.shadows import minor_of
@@ -61,11 +60,7 @@ def _broken_imports(context: AuditContext, skip: Sequence[str]) -> Iterator[Find
                 blamed.setdefault(name, failure)
         for name, failure in blamed.items():
             installed = inventory.active.get(name)
-            what = (
-                f"`{failure.name}` from `{failure.module}`"
-                if failure.name
-                else f"`{failure.module}`"
-            )
+            what = " from ".join(f"`{part}`" for part in (failure.name, failure.module) if part)
             why = f"{installed} does not have it" if installed else f"{name} is not installed"
             yield Finding(
                 "pin-not-met" if installed else "requirement-absent",
@@ -95,19 +90,16 @@ def _other_version(
     )
     severity: Severity = "note"
     effect = "no library or symbol is missing because of that"
-    if faults or old_cudnn:
-        severity, effect = (
-            "error",
-            "torch does not load with it"
-            if faults
-            else "torch refuses a cuDNN that is older than the one it was built with",
-        )
+    if faults:
+        severity, effect = "error", "torch does not load with it"
+    elif old_cudnn:
+        severity = "error"
+        effect = "torch refuses a cuDNN that is older than the one it was built with"
     elif "triton" in installed.name:
         severity, effect = "warning", "`torch.compile` is likely to fail"
     elif not is_nvidia_package(installed.name):
-        severity, effect = "warning", "torch may fail with it"
-        if installed.name not in fact("needed_by_ordinary_use"):
-            severity = "note"
+        severity = "warning" if installed.name in fact("needed_by_ordinary_use") else "note"
+        effect = "torch may fail with it"
     line = f"{installed.name}{requirement.specifier}"
     finding = Finding(
         "pin-not-met",
@@ -128,7 +120,7 @@ def _absent(context: AuditContext, absent: dict[str, Requirement]) -> Finding:
         faults = context.claim(
             lambda f: (
                 f.kind == "missing"
-                and re.match(fact("nvidia_libraries"), f.name)
+                and is_nvidia_library(f.name)
                 and not context.own_copy(f.name)
                 and context.stops_torch([f])
             )
@@ -140,10 +132,10 @@ def _absent(context: AuditContext, absent: dict[str, Requirement]) -> Finding:
         "requirement-absent",
         "library-missing",
         "error" if vital else "warning",
-        f"torch requires {names}, which {'are' if absent.keys() - {names} else 'is'} not installed",
+        f"torch requires {names}, which {'are' if len(absent) > 1 else 'is'} not installed",
         f"install {', '.join(f'`{line}`' for line in lines)}",
         changes_packages=True,
         evidence=some(faults),
     )
     remedies = (Require(name, str(line.specifier)) for name, line in absent.items())
-    return finding.about(*(absent), remedies=remedies)
+    return finding.about(*absent, remedies=remedies)

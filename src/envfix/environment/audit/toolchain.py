@@ -56,9 +56,8 @@ def _nvcc(context: TorchContext, cuda: MajorMinor) -> Iterator[Finding]:
     environ = context.environ
     users = [name for name in context.inventory.active if facts_of(name).compiles_at_run_time]
     on_path = shutil.which("nvcc", path=environ.get("PATH", ""))
-    ours = (
-        context.inventory.layout.prefix / TOOLCHAIN_FOLDER / "home"
-    )  # Python sets it as it starts
+    # Where a plan brought its own toolchain, Python sets `CUDA_HOME` to this as it starts.
+    ours = context.inventory.layout.prefix / TOOLCHAIN_FOLDER / "home"
     home = Path(
         (ours if ours.is_symlink() else None)
         or environ.get("CUDA_HOME")

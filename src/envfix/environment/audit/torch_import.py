@@ -32,7 +32,7 @@ class TorchImport:
 
 
 @dataclass(frozen=True)
-class _Preloads:
+class _OwnPreloads:
     """The libraries that this torch's `__init__.py` opens itself, as (folder, pattern)."""
 
     always: tuple[tuple[str, str], ...] = ()
@@ -43,6 +43,15 @@ class _Preloads:
     on_failure: tuple[tuple[str, str], ...] = ()
 
 
+def start_python(
+    interpreter: Path, arch: str, files: LibraryFiles, environ: Mapping[str, str]
+) -> Process:
+    """A Python that has imported nothing yet. It runs, or has a finding of its own."""
+    process = Process(SearchPath(arch, environ), files, fact("driver_libraries"), _PYTHON_SYMBOLS)
+    process.start(str(interpreter))
+    return process
+
+
 def import_torch(
     inventory: Inventory,
     torch: Path,
@@ -51,9 +60,7 @@ def import_torch(
     files: LibraryFiles,
     environ: Mapping[str, str],
 ) -> TorchImport:
-    process = Process(SearchPath(arch, environ), files, fact("driver_libraries"), _PYTHON_SYMBOLS)
-    process.start(str(inventory.layout.interpreter))  # it runs, or has a finding of its own
-    done = TorchImport(process)
+    done = TorchImport(start_python(inventory.layout.interpreter, arch, files, environ))
     lib = torch / "lib"
 
     def load(path: Path) -> None:
@@ -109,12 +116,12 @@ def _in_wheels(
             yield from sorted(glob.glob(f"{glob.escape(str(site))}/{place}/lib/{pattern}"))
 
 
-def _read_preloads(path: Path) -> _Preloads:
+def _read_preloads(path: Path) -> _OwnPreloads:
     """Read them from the source, which is only parsed: they change with most releases."""
     try:
         source = read_text(path)
     except InputError:
-        return _Preloads()
+        return _OwnPreloads()
     pieces = re.findall(
         r"^def _(?:preload_cuda|load_global)_deps\(.*?(?=^[^\s)#]|\Z)", source, re.M | re.S
     )
@@ -136,7 +143,7 @@ def _read_preloads(path: Path) -> _Preloads:
     to_the_end = any("required=False" in ast.unparse(call) for call in calls)
     always = named or (every if calls else ())
     on_failure = every[len(named) :]
-    return _Preloads(always, trigger[1] if trigger else "", to_the_end, on_failure)
+    return _OwnPreloads(always, trigger[1] if trigger else "", to_the_end, on_failure)
 
 
 def _load_cudnn(done: TorchImport) -> None:

@@ -1,5 +1,6 @@
 """Judge a wheel that is not installed."""
 
+import errno
 import lzma
 import posixpath
 import re
@@ -14,7 +15,7 @@ from pathlib import Path
 from typing import cast
 
 from packaging.tags import Tag
-from packaging.utils import InvalidWheelFilename, parse_wheel_filename
+from packaging.utils import parse_wheel_filename
 from packaging.version import Version
 
 from envfix.binary.elf import Elf, ForeignBinaryError, read_elf
@@ -22,7 +23,7 @@ from envfix.binary.fatbin import Kernels, read_kernels
 from envfix.binary.sections import ELF_MAGIC
 from envfix.binary.source import InvalidBinaryError
 from envfix.catalog.builds import with_pins
-from envfix.environment.audit.facts import cuda_majors, fact, is_nvidia_package
+from envfix.environment.audit.facts import cuda_majors, is_nvidia_package, links_torch
 from envfix.environment.audit.measure import (
     known_build,
     newest_glibc,
@@ -55,23 +56,18 @@ class _Contents:
     kernels: dict[str, Kernels] = field(default_factory=dict)
     damaged: dict[str, str] = field(default_factory=dict)
     metadata: bytes = b""
-    torch_version: str = ""
+    torch_version: bytes = b""
 
 
 def audit_wheel(path: Path, hosts: Sequence[Host], python: str | None = None) -> list[Finding]:
     try:
         name, version, _, tags = parse_wheel_filename(path.name)
-    except (InvalidWheelFilename, ValueError) as error:
+    except ValueError as error:
         raise InputError(f"`{path}` does not have a valid wheel name: {error}") from error
     contents = _read(path)
+    fix = "download the wheel again"
     findings = [
-        Finding(
-            "files-damaged",
-            "library-missing",
-            "error",
-            f"`{member}` {reason}",
-            "get the wheel again",
-        )
+        Finding("files-damaged", "library-missing", "error", f"`{member}` {reason}", fix)
         for member, reason in contents.damaged.items()
     ]
     for host in hosts:
@@ -81,14 +77,7 @@ def audit_wheel(path: Path, hosts: Sequence[Host], python: str | None = None) ->
         else:
             findings += judge_platform(name, platform, host, python)
             findings += _of_code(name, version, contents, host)
-    if (
-        any(
-            re.fullmatch(fact("torch_libraries"), n)
-            for e in contents.elves.values()
-            for n in e.needed
-        )
-        and name != "torch"
-    ):
+    if name != "torch" and any(map(links_torch, contents.elves.values())):
         summary = "envfix cannot tell from the wheel alone whether it loads with your torch"
         fix = "install it, then run `envfix check --env`"
         findings.append(Finding("not-installed", "unknown", "note", summary, fix))
@@ -114,15 +103,16 @@ def _read(path: Path) -> _Contents:
                     if re.fullmatch(r"[^/]+\.dist-info/METADATA", member.filename):
                         contents.metadata = packed.read(_MAX_TEXT_BYTES)
                     elif member.filename == "torch/version.py":
-                        contents.torch_version = packed.read(_MAX_TEXT_BYTES).decode(
-                            errors="replace"
-                        )
+                        contents.torch_version = packed.read(_MAX_TEXT_BYTES)
                     elif is_library(member.filename):
                         _read_library(member.filename, cast(zipfile.ZipExtFile, packed), contents)
                     while packed.read(2**20):
                         pass  # to the end, where zipfile compares the checksum
-    except (*_BAD_ARCHIVE, OSError, NotImplementedError) as error:
-        if isinstance(error, OSError) and error.errno not in (None, 13, 22):
+    except PermissionError as error:
+        raise InputError(f"cannot read `{path}`: {error.strerror}") from error
+    except (*_BAD_ARCHIVE, OSError) as error:
+        # A garbled archive gives an OSError with no number, or by a seek to before its start.
+        if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):
             raise
         raise InputError(
             f"`{path}` is damaged or incomplete: {error}", "download it again"
@@ -161,7 +151,7 @@ def _platform(
         system = "windows" if first.startswith("win") else "macOS" if "macos" in first else "linux"
         known = (name for name, pattern in _ARCHES.items() if re.search(pattern, first))
         arch = next(known, first.rpartition("_")[2])
-    glibc = newest_glibc(pair for elf in contents.elves.values() for pair in elf.needed_versions)
+    glibc = newest_glibc(contents.elves.values())
     pythons = tuple(
         dict.fromkeys(p for tag in sorted(tags, key=str) for p in _pythons(tag, python))
     )
@@ -181,7 +171,7 @@ def _torch_stack(
     path: Path, wheel_version: Version, platform: WheelPlatform, contents: _Contents
 ) -> Stack:
     try:
-        version = parse_torch_version(contents.torch_version)
+        version = parse_torch_version(contents.torch_version.decode(errors="replace"))
     except ValueError as error:
         raise InputError(f"`{path}` has no readable `torch/version.py`") from error
     if version.other_gpus:

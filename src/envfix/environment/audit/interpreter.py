@@ -1,4 +1,4 @@
-"""Faults in how an environment is set up: its interpreter, and which torch that would import."""
+"""Faults of an environment's interpreter and activation, and in which torch it would import."""
 
 import os
 import re
@@ -7,33 +7,45 @@ from pathlib import Path
 
 from envfix.environment.activation import read_settings
 from envfix.environment.audit.context import TorchContext
-from envfix.environment.audit.moved import moved_venv
-from envfix.environment.inventory import MAX_FILES, Inventory
+from envfix.environment.inventory import Inventory
 from envfix.environment.journal import home_of, is_unfinished
+from envfix.environment.layout import Layout
 from envfix.environment.torch_version import TorchVersion
+from envfix.environment.venv_steps import former_place, relocated_files
 from envfix.model.finding import Finding
 from envfix.model.host import Host
 from envfix.model.remedy import Restore
+from envfix.system.invocation import envfix_command
 
 
-def of_interpreter(inventory: Inventory) -> Iterator[Finding]:
-    yield from moved_venv(inventory.layout)
-    interpreter = inventory.layout.interpreter
-    if not interpreter.exists():
-        target = f" to `{os.readlink(interpreter)}`" if interpreter.is_symlink() else ""
-        yield Finding(
-            "interpreter-gone",
-            "toolchain",
-            "error",
-            f"the interpreter `{interpreter}` is gone"
-            if not target
-            else f"`{interpreter}` is a link{target}, which no longer exists",
-            f"install Python {inventory.layout.python} where it was, or build the venv again",
-        )
+def of_interpreter(layout: Layout) -> Iterator[Finding]:
+    if layout.kind == "venv":
+        yield from _moved(layout.prefix)
+    python = layout.interpreter
+    if not python.exists():
+        summary = f"the interpreter `{python}` is gone"
+        if python.is_symlink():
+            summary = f"`{python}` is a link to `{os.readlink(python)}`, which no longer exists"
+        fix = f"install Python {layout.python} where it was, or build the venv again"
+        yield Finding("interpreter-gone", "toolchain", "error", summary, fix)
 
 
-def of_earlier_repairs(inventory: Inventory, environ: Mapping[str, str]) -> Iterator[Finding]:
-    layout = inventory.layout
+def _moved(root: Path) -> Iterator[Finding]:
+    """The activation and the scripts of a moved or copied venv still name the old folder."""
+    install = envfix_command("install", "--env", root)
+    fix = f"run `{install}` or `setup.sh` with the venv's plan; without one, make a new venv"
+    if former := former_place(root):
+        what, effect = "moved", "`python` is not this venv's, and its scripts do not start"
+        if os.path.exists(former):
+            what, effect = "copied", "`python` and `pip` are those of the original"
+        summary = f"this venv was {what} from `{former}`. After activation, {effect}"
+        yield Finding("venv-moved", "toolchain", "error", summary, fix)
+    elif scripts := [path.name for path in relocated_files(root) if path.parent.name == "bin"]:
+        summary = f"`{root / 'bin' / scripts[0]}` starts an interpreter that no longer exists"
+        yield Finding("venv-moved", "toolchain", "warning", summary, fix, evidence=tuple(scripts))
+
+
+def of_earlier_repairs(layout: Layout, environ: Mapping[str, str]) -> Iterator[Finding]:
     if is_unfinished(home_of(layout)):
         summary = "a repair has not finished, so some files may be old, and some new or absent"
         fix = "unless it is still running, run `envfix fix`, which rolls it back if that is safe"
@@ -45,13 +57,8 @@ def of_earlier_repairs(inventory: Inventory, environ: Mapping[str, str]) -> Iter
             f"activating this environment changes `{names[0]}`. envfix checked it with the "
             "changed value, which this shell does not have"
         )
-        yield Finding(
-            "not-activated",
-            "library-conflict",
-            "warning",
-            summary,
-            "activate the environment before you use it",
-        )
+        fix = "activate the environment before you use it"
+        yield Finding("not-activated", "library-conflict", "warning", summary, fix)
 
 
 def no_torch(inventory: Inventory, folder: Path | None) -> Finding:
@@ -70,12 +77,8 @@ def no_torch(inventory: Inventory, folder: Path | None) -> Finding:
 def for_other_gpus(version: TorchVersion, hosts: Sequence[Host]) -> Finding:
     summary = f"torch {version.text} is a {version.other_gpus} build"
     if not any(host.gpus for host in hosts):
-        return Finding(
-            "other-gpus",
-            "unknown",
-            "warning",
-            f"{summary}; envfix checks only builds for NVIDIA GPUs and the CPU",
-        )
+        summary += "; envfix checks only builds for NVIDIA GPUs and the CPU"
+        return Finding("other-gpus", "unknown", "warning", summary)
     summary += ", which cannot use an NVIDIA GPU"
     return Finding("other-gpus", "arch-unsupported", "error", summary, "use a CUDA build", True)
 
@@ -107,21 +110,13 @@ def of_torch_itself(context: TorchContext) -> Iterator[Finding]:
         )
 
 
-def not_checked(context: TorchContext, known: Sequence[Finding]) -> Iterator[Finding]:
-    if not context.imported and not any(
-        f.subject == "torch" and f.category == "library-missing" for f in known
-    ):
-        why = "they are built for another operating system or CPU type"
-        if not any(context.folder.glob("lib/*")):
-            why = f"`{context.folder / 'lib'}` holds no libraries"
-        summary = f"could not check how torch's libraries load: {why}"
-        yield Finding(
-            "loading-not-checked",
-            "unknown",
-            "warning",
-            summary,
-            "run `envfix verify` in the environment to test that",
-        )
-    if not context.inventory.whole:
-        summary = f"could not look for extensions beyond the first {MAX_FILES:,} files"
-        yield Finding("too-many-files", "unknown", "warning", summary)
+def loading_not_checked(context: TorchContext, known: Sequence[Finding]) -> Iterator[Finding]:
+    damaged = any(f.subject == "torch" and f.category == "library-missing" for f in known)
+    if context.imported or damaged:
+        return
+    why = "they are built for another operating system or CPU type"
+    if not any(context.folder.glob("lib/*")):
+        why = f"`{context.folder / 'lib'}` holds no libraries"
+    summary = f"could not check how torch's libraries load: {why}"
+    fix = "run `envfix verify` in the environment to test that"
+    yield Finding("loading-not-checked", "unknown", "warning", summary, fix)
