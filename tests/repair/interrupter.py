@@ -18,8 +18,9 @@ from snapshots import snapshot
 from envfix.environment.audit import audit
 from envfix.errors import OutsideError
 from envfix.index.settings import choose_indexes
-from envfix.repair import run
+from envfix.repair.apply import apply_repair
 from envfix.repair.planner import plan_repair
+from envfix.repair.undo import last_repair, recover, roll_back
 
 root, accident, disk = Path(sys.argv[1]), sys.argv[2], sys.argv[3]
 hosts, indexes = [host("A100")], choose_indexes()
@@ -69,11 +70,11 @@ def state():
 
 
 def apply():
-    assert not run.apply_repair(repair, before, hosts, indexes, os.environ, None, str).no_better
+    assert not apply_repair(repair, before, hosts, indexes, os.environ, None, str).no_better
 
 
 def undo():
-    run.roll_back(run.last_repair(layout))
+    roll_back(last_repair(layout))
 
 
 os.replace = replace
@@ -87,7 +88,7 @@ for work in (apply, undo):
         if work is undo and state() == old:
             apply()
         stopped = stopped_at(step, work)
-        run.recover(layout)
+        recover(layout)
         ends.append("old" if state() == old else "new" if state() == new else f"neither at {step}")
         if not stopped:
             break

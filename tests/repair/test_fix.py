@@ -22,8 +22,8 @@ from envfix.environment.audit import audit
 from envfix.index.settings import choose_indexes
 from envfix.model.finding import Finding, errors_in
 from envfix.model.remedy import Require
+from envfix.repair.apply import apply_repair
 from envfix.repair.planner import plan_repair
-from envfix.repair.run import apply_repair
 from envfix.smoke.runner import Check, SmokeReport
 from envfix.system.locks import exclusive
 
@@ -307,6 +307,17 @@ def test_a_log_that_blames_the_program_changes_no_package(env):
     )
     result = env.fix("--yes", "--log", log, "--json")
     assert (result.json["status"], len(result.json["steps"])) == ("nothing-to-change", 1)
+
+
+def test_a_clash_that_is_left_to_the_user_is_not_called_proven(bare):
+    bare.publish(small.Wheel("jars", "1.0").text("jars/__init__.py", "Lid = 1\n"))
+    bare.add(small.plain("jars", "2.0"))
+    bare.replace("jars-2.0.dist-info/INSTALLER", b"conda\n")
+    job = bare.user.write("job.py", "from jars import Lid\n")
+    log = bare.user.write("crash.log", bare.user.run(bare.root / "bin/python", job).err)
+    result = bare.fix("--yes", "--json", "--log", log, "--set", "A=1")
+    assert "conda installed jars" in result.json["steps"][0]["text"]
+    assert (result.json["status"], result.json["proof"]) == ("repaired", None)
 
 
 def test_a_setting_that_the_user_asks_for_stays_text(env):

@@ -18,8 +18,10 @@ from envfix.environment.audit import audit
 from envfix.environment.layout import read_layout
 from envfix.errors import RefusalError
 from envfix.index.settings import choose_indexes
-from envfix.repair import run
+from envfix.repair.apply import apply_repair
 from envfix.repair.planner import plan_repair
+from envfix.repair.undo import last_repair, recover
+from envfix.repair.undo import roll_back as take_back
 from envfix.system.files import files_under, tree
 
 NCCL = "nvidia/nccl/lib/libnccl.so.2"
@@ -112,9 +114,7 @@ def prepared(env, monkeypatch):
         monkeypatch.setenv(name, str(env.user.env[name]))
     indexes, found = choose_indexes(env.index.url), audit(env.root, HOSTS, {})
     repair = plan_repair(found, HOSTS, indexes, True, {})
-    return lambda smoke=None: (
-        repair and run.apply_repair(repair, found, HOSTS, indexes, {}, smoke, str)
-    )
+    return lambda smoke=None: repair and apply_repair(repair, found, HOSTS, indexes, {}, smoke, str)
 
 
 def test_an_edit_during_the_smoke_test_survives_an_interrupt(broken, monkeypatch):
@@ -179,7 +179,7 @@ def test_no_edit_of_the_users_ever_disappears(broken, monkeypatch, seed):
             del edits[mark]
 
     def repair(step=None):
-        roll_back(lambda: run.recover(layout))
+        roll_back(lambda: recover(layout))
         package.joinpath("lib/libnccl.so.2").unlink(missing_ok=True)
         for mark in [m for m, path in edits.items() if path.name == "libnccl.so.2"]:
             del edits[mark]
@@ -197,8 +197,8 @@ def test_no_edit_of_the_users_ever_disappears(broken, monkeypatch, seed):
 
     def undo():
         with contextlib.suppress(RefusalError):
-            if not run.recover(layout):
-                run.roll_back(run.last_repair(layout))
+            if not recover(layout):
+                take_back(last_repair(layout))
 
     actions = {
         "repair": repair,

@@ -1,7 +1,7 @@
 """Which GPUs a library holds code for. Only headers are read; nothing is decompressed."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import IO
 
@@ -41,11 +41,10 @@ class Kernels:
     @property
     def targets(self) -> tuple[Target, ...]:
         """Those in at least half of the containers. One stray kernel does not serve a GPU."""
-        return tuple(t for t in self.every_target if 2 * self.count(t.__eq__) >= self.total)
+        return tuple(t for t in self.every_target if 2 * self._count(t) >= self.total)
 
-    def count(self, usable: Callable[[Target], bool]) -> int:
-        """How many containers hold a usable target."""
-        return sum(n for targets, n in self.containers.items() if any(map(usable, targets)))
+    def _count(self, target: Target) -> int:
+        return sum(n for targets, n in self.containers.items() if target in targets)
 
 
 def read_kernels(file: IO[bytes]) -> Kernels:

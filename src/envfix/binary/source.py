@@ -2,6 +2,7 @@
 
 import os
 import struct
+from functools import cached_property
 from typing import IO, Any
 
 MAX_TABLE_BYTES = 256 * 2**20
@@ -18,13 +19,10 @@ class OtherFormatError(InvalidBinaryError):
 class Source:
     def __init__(self, file: IO[bytes]) -> None:
         self._file = file
-        self._size: int | None = None
 
-    @property
+    @cached_property
     def size(self) -> int:
-        if self._size is None:
-            self._size = self._file.seek(0, os.SEEK_END)
-        return self._size
+        return self._file.seek(0, os.SEEK_END)
 
     def head(self, length: int) -> bytes:
         self._file.seek(0)

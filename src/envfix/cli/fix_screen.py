@@ -4,7 +4,10 @@ import sys
 
 from envfix.cli import output
 from envfix.cli.smoke_screen import setting_command
-from envfix.commands.fix import FixResult, UndoResult
+from envfix.commands.fix import FixResult
+from envfix.commands.fix_undo import UndoResult
+from envfix.model.finding import errors_in
+from envfix.smoke.parts.text import counted
 
 
 def size(count: int) -> str:
@@ -20,13 +23,10 @@ def show_plan(planned: FixResult) -> None:
     if compiled := [package.name for package in repair.packages if package.build]:
         output.row("Compile", f"{', '.join(compiled)}. That can take minutes to hours")
     if wheels := [package for package in repair.packages if not package.build]:
-        unsized = sum(not package.size for package in wheels)
-        known = size(repair.download_bytes)
-        rest = f"{unsized} wheel{'s' * (unsized > 1)} whose size the index does not give"
-        total = (
-            known if not unsized else rest if not repair.download_bytes else f"{known}, and {rest}"
-        )
-        output.row("Download", total)
+        parts = [size(repair.download_bytes)] if repair.download_bytes else []
+        if unsized := sum(not package.size for package in wheels):
+            parts.append(f"{counted(unsized, 'wheel')} whose size the index does not give")
+        output.row("Download", ", and ".join(parts))
     if repair.to_rebuild:
         names = ", ".join(repair.to_rebuild)
         output.row(
@@ -36,13 +36,9 @@ def show_plan(planned: FixResult) -> None:
         output.row(step.finding.severity, step.finding.summary)
         output.command_row("By hand", step.text)
     if not repair:
-        done = (
-            "envfix cannot repair this itself; follow the steps above"
-            if repair.steps
-            else "nothing to repair"
-        )
         output.findings(f for f in before.findings if f.rule == "no-gpu")
-        output.row("Result", done)
+        by_hand = "envfix cannot repair this itself; follow the steps above"
+        output.row("Result", by_hand if repair.steps else "nothing to repair")
 
 
 def ask(planned: FixResult, as_json: bool = False) -> bool:
@@ -71,26 +67,20 @@ def _show_repair(result: FixResult) -> None:
         return
     output.row("Also", *(line for line in outcome.repair.lines() if line not in planned.lines()))
     if proof := result.proof:
-        how = (
-            "works now"
-            if proof.reproduces
-            else "works, but only running the program can show that the failure is gone"
-        )
-        output.row("Proof", f"`{proof.statement}` {how}")
+        how = "works, but only running the program can show that the failure is gone"
+        output.row("Proof", f"`{proof.statement}` {'works now' if proof.reproduces else how}")
     if outcome.report:
         output.say("\n".join(outcome.report.lines()))
         if outcome.report.workaround:
             output.command_row("Next", setting_command(outcome.report.workaround))
-    told = [step.finding for step in planned.steps]
-    left = [f for f in outcome.after.findings if f.severity != "note" and f not in told]
+    told = {step.finding.key for step in planned.steps}
+    left = [f for f in outcome.after.findings if f.severity != "note" and f.key not in told]
     output.findings(left)
-    errors = sum(finding.severity == "error" for finding in outcome.after.findings)
-    state = f"{errors} error{'s' * (errors > 1)} left" if errors else "check finds no error"
+    errors = errors_in(outcome.after.findings)
+    state = f"{counted(len(errors), 'error')} left" if errors else "check finds no error"
     output.row("Repaired", state + ("" if outcome.report else "; the smoke test was not run"))
     if any(finding.remedies for finding in left):
-        output.row(
-            "note", "the repair uncovered these faults; run the same command again to repair them"
-        )
+        output.row("note", "run the same command again to repair the faults above")
     if planned.settings:
         output.row(
             "note",

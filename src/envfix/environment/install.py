@@ -27,6 +27,7 @@ from envfix.index.requirement_lines import hashed_lines, source_lines
 from envfix.index.settings import Indexes
 from envfix.index.uv import NoSolutionError, run_uv
 from envfix.model.plan import Plan
+from envfix.smoke.parts.text import counted
 from envfix.system.invocation import envfix_command
 from envfix.system.locks import exclusive
 
@@ -182,7 +183,7 @@ class _Installer:
 
     def add(self, names: list[str]) -> None:
         if names:
-            self.progress(f"Installing {len(names)} packages")
+            self.progress(f"Installing {counted(len(names), 'package')}")
             replace = [f"--reinstall-package={name}" for name in self.venv.begin(names)]
             command: list[str | Path] = ["pip", "install", "--python", self.venv.python]
             command += ["--no-deps", *replace, "-r", "-"]

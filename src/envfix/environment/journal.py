@@ -82,11 +82,8 @@ def home_of(layout: Layout) -> Path:
 
 def journals(home: Path) -> "list[Journal]":
     """Oldest first."""
-    folders = (home / ".envfix" / "repairs").glob("*")
-    return [
-        Journal(f)
-        for f in sorted((f for f in folders if f.name.isdecimal()), key=lambda f: int(f.name))
-    ]
+    folders = [folder for folder in home.glob(".envfix/repairs/*") if folder.name.isdecimal()]
+    return [Journal(folder) for folder in sorted(folders, key=lambda folder: int(folder.name))]
 
 
 def is_unfinished(home: Path) -> bool:

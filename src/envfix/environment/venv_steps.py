@@ -148,20 +148,19 @@ class Venv:
         if files and editable:  # they still lead to the project's old place
             self.begin(editable)
         for path, data in files.items():
-            draft = path.with_name(".envfix-partial")
-            draft.write_bytes(data)
-            shutil.copymode(path, draft)
-            draft.replace(path)
+            _write_whole(path, data)
 
     def hand_over(self, since: float) -> None:
         """In another user's venv, give them the files that this run made."""
-        owner = self.root.stat() if self.root.exists() and is_foreign(self.root) else None
-        for parent, folders, files in os.walk(self.root) if owner else ():
+        if not (self.root.exists() and is_foreign(self.root)):
+            return
+        owner = self.root.stat()
+        for parent, folders, files in os.walk(self.root):
             for path in (Path(parent, name) for name in (*folders, *files)):
                 status = path.lstat()
                 # A hard link may be the same file as one in this user's cache.
                 alone = status.st_nlink == 1 or path.name in folders
-                if owner and alone and status.st_uid == os.geteuid() and status.st_ctime >= since:
+                if alone and status.st_uid == os.geteuid() and status.st_ctime >= since:
                     _give(path, owner)
 
     def installed(self) -> dict[str, Path]:
@@ -180,7 +179,7 @@ class Venv:
             if not info or name in pending or _damaged(info):
                 return False
             # An installer takes `2.8.0+cpu` for `==2.8.0`, so compare here, and to the letter.
-            if package.get("version") and not same_version(version_of(info), package["version"]):
+            if package.get("version") and not same_version(_version(info), package["version"]):
                 return False
             return _origin(record.get(name, {})) == _origin(package)
 
@@ -263,9 +262,16 @@ class Venv:
 
     def _write(self, name: str, packages: dict[str, Any]) -> None:
         self.state.mkdir(exist_ok=True)
-        draft = self.state / f"{name}.new"
-        draft.write_text(json.dumps({"format": 1, "packages": packages}), encoding="utf-8")
-        draft.replace(self.state / name)
+        _write_whole(self.state / name, json.dumps({"format": 1, "packages": packages}).encode())
+
+
+def _write_whole(path: Path, data: bytes) -> None:
+    """An interruption leaves the old file as it was. The new one has its mode."""
+    draft = path.with_name(".envfix-partial")
+    draft.write_bytes(data)
+    if path.exists():
+        shutil.copymode(path, draft)
+    draft.replace(path)
 
 
 def is_foreign(folder: Path) -> bool:
@@ -384,10 +390,9 @@ def write_preloads(site: Path, packages: Iterable[dict[str, Any]]) -> None:
     modules = dict(before)
     for row in (package["preloads"] for package in packages if package.get("preloads")):
         modules[row["module"]] = {"libraries": list(row["libraries"]), "on_cpu": row["on_cpu"]}
-    for name, text in preload_files(modules).items() if modules != before else ():
-        draft = site / f"{name}.new"
-        draft.write_text(text, encoding="utf-8")
-        draft.replace(site / name)
+    if modules != before:
+        for name, text in preload_files(modules).items():
+            _write_whole(site / name, text.encode())
 
 
 def link_nvrtc(site: Path) -> None:
@@ -397,7 +402,7 @@ def link_nvrtc(site: Path) -> None:
         link.symlink_to("cuda_nvrtc")
 
 
-def version_of(info: Path) -> str:
+def _version(info: Path) -> str:
     return info.stem.rpartition("-")[2]
 
 

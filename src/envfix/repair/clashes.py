@@ -2,7 +2,7 @@
 
 import os
 import tempfile
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from datetime import date
 from pathlib import Path
@@ -15,7 +15,7 @@ from envfix.model.finding import Finding
 from envfix.model.remedy import OtherTorch, Remedy, Require
 from envfix.model.versions import within
 from envfix.project.repository.history import last_change
-from envfix.repair.neighbours import Neighbours
+from envfix.repair.neighbours import Neighbours, moves_torch
 from envfix.skew.clash import Clash, read_clash
 from envfix.skew.pins import SkewPin, find_pins
 from envfix.skew.releases import ReleaseReader
@@ -50,21 +50,21 @@ class ClashCure:
         cause: Finding,
         audit: Audit,
         reader: ReleaseReader,
-        environ: Mapping[str, str],
-        refuted: Collection[str] = (),
+        refuted: Collection[str],
     ) -> None:
         """`refuted` holds the requirements after which the program failed in the same way."""
         self._clash, self._cause, self._audit, self._reader = clash, cause, audit, reader
-        self._layout, self._environ, self._refuted = audit.inventory.layout, environ, refuted
+        self._layout, self._refuted = audit.inventory.layout, refuted
         self._site = SitePackages.at(self._layout.path)
         self._following: tuple[Clash, SitePackages] | None = None
+        """The clash that the latest proof ran into, with the packages of that moment."""
         self.proof = _proof(clash, self._site)
         self.pins: list[SkewPin] = []
         """Those of the latest attempt."""
 
     def is_gone(self) -> bool:
         """Run the import before the repair. A failure that it shows now takes the log's place."""
-        failure = self._run()
+        failure = self.prove()
         if failure and self._following:
             self._clash = self._clash if self._clash in self._following else self._following[0]
         elif failure and self.proof and not self.proof.reproduces:
@@ -73,10 +73,8 @@ class ClashCure:
 
     def predates_repair(self, logs: Sequence[Path]) -> bool:
         """A repair has changed one of the two packages since the logs were written."""
-        records = self._site.records
-        parties = [
-            info for n, info in records.items() if n in (self._clash.caller, self._clash.provider)
-        ]
+        names = (self._clash.caller, self._clash.provider)
+        parties = [info for name, info in self._site.records.items() if name in names]
         try:
             written = max(log.stat().st_mtime for log in logs)
             changed = max(info.stat().st_mtime for info in parties)
@@ -101,7 +99,22 @@ class ClashCure:
 
     def prove(self) -> str | None:
         """Why the import still fails, or None."""
-        return self._run()
+        self._following = None
+        if not self.proof:
+            return None
+        environ = read_settings(self._layout).applied(os.environ)
+        environ["PYTHONDONTWRITEBYTECODE"] = "1"  # so that undoing restores every byte
+        command = [str(self._layout.interpreter), "-c", self.proof.statement]
+        with tempfile.TemporaryDirectory(prefix="envfix-") as empty:
+            ran = process.run(command, timeout=_IMPORT_SECONDS, env=environ, cwd=Path(empty))
+        if ran.returncode == 0:
+            return None
+        site = SitePackages.at(self._layout.path)
+        if clash := read_clash(ran.stderr, site):
+            self._following = clash, site
+        raised = read_tracebacks(ran.stderr)[-1:]
+        said = f"{raised[0].type}: {raised[0].lines[0][:200]}" if raised else "no message"
+        return f"`{self.proof.statement}` fails with {said}"
 
     def _attempts(
         self, clashes: list[Clash], site: SitePackages, earlier: list[_Try]
@@ -120,7 +133,7 @@ class ClashCure:
         for pin in find_pins(clash, site, self._reader, _written(clash)):
             if pin.requirement in self._refuted:
                 continue
-            if pin.package in (*torch_family(), "triton"):
+            if moves_torch(pin.package):
                 last += [_Try(pin)] if pin.package in site.versions else []
                 continue
             installed = site.versions.get(pin.package)
@@ -141,7 +154,7 @@ class ClashCure:
             if same[-1].nearest and (version := same[-1].pin.version):
                 clauses.append(f"=={version.major}.{version.minor}.*")
             remedies: list[Remedy] = [Require(package, ",".join(filter(None, clauses)))]
-            remedies += [OtherTorch()] if package in (*torch_family(), "triton") else []
+            remedies += [OtherTorch()] if moves_torch(package) else []
             finding = replace(self._cause, summary=each.pin.reason, severity="error")
             findings.append(finding.about(package, remedies=remedies))
         for each in tries:
@@ -153,24 +166,6 @@ class ClashCure:
                 for name in each.yielding
             ]
         return findings
-
-    def _run(self) -> str | None:
-        self._following = None
-        if not self.proof:
-            return None
-        environ = read_settings(self._layout).applied(self._environ)
-        environ["PYTHONDONTWRITEBYTECODE"] = "1"  # so that undoing restores every byte
-        command = [str(self._layout.interpreter), "-c", self.proof.statement]
-        with tempfile.TemporaryDirectory(prefix="envfix-") as empty:
-            ran = process.run(command, timeout=_IMPORT_SECONDS, env=environ, cwd=Path(empty))
-        if ran.returncode == 0:
-            return None
-        site = SitePackages.at(self._layout.path)
-        if clash := read_clash(ran.stderr, site):
-            self._following = clash, site
-        raised = read_tracebacks(ran.stderr)[-1:]
-        said = f"{raised[0].type}: {raised[0].lines[0][:200]}" if raised else "no message"
-        return f"`{self.proof.statement}` fails with {said}"
 
 
 def without_gpu_findings(audit: Audit) -> Audit:

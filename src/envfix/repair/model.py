@@ -37,7 +37,7 @@ class PackageChange:
 
 
 @dataclass(frozen=True)
-class Step:
+class ManualStep:
     """Something that envfix must not do itself."""
 
     finding: Finding
@@ -51,7 +51,7 @@ class Repair:
     settings: ActivationSettings = field(default_factory=ActivationSettings)
     """Those to add to the environment's activation."""
     cures: tuple[Finding, ...] = ()
-    steps: tuple[Step, ...] = ()
+    steps: tuple[ManualStep, ...] = ()
     stack: Stack | None = None
     """The build that the environment will have."""
     to_rebuild: tuple[str, ...] = ()

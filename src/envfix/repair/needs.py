@@ -11,15 +11,16 @@ from envfix.model.torch_build import TorchBuild
 
 @dataclass
 class Needs:
-    """Each with the finding that is its reason."""
+    """What the remedies ask for. Each package maps to the summary of the finding behind it."""
 
     restore: dict[str, str] = field(default_factory=dict)
     require: dict[str, str] = field(default_factory=dict)
-    specifiers: dict[str, str] = field(default_factory=dict)
-    """Of the packages in `require`."""
     match: dict[str, str] = field(default_factory=dict)
     remove: dict[Distribution, str] = field(default_factory=dict)
+    specifiers: dict[str, str] = field(default_factory=dict)
+    """The versions that will do, for each package in `require`."""
     other_torch: str | None = None
+    """Why torch's build has to change, if it does."""
     suggested: TorchBuild | None = None
     """The build that a diagnosis names in place of one that the judge passes."""
 

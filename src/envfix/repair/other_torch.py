@@ -13,6 +13,7 @@ from envfix.model.finding import errors_in
 from envfix.model.stack import Stack
 from envfix.model.torch_build import TorchBuild
 from envfix.repair.needs import Needs, Solution
+from envfix.repair.neighbours import moves_torch
 from envfix.repair.permissions import is_replaceable, obstacle
 from envfix.repair.wheels import Wheels
 from envfix.solver.choose import Request, survey
@@ -52,8 +53,7 @@ def _request(wheels: Wheels, needs: Needs) -> Request:
         if not (wheels.pypi_only and name in source_packages())
     ]
     moving = {"torch", *neighbours.followers, *neighbours.torch_libraries}
-    family = (*torch_family(), "triton")
-    asked = [name + specifier for name, specifier in needs.specifiers.items() if name in family]
+    asked = [name + specifier for name, specifier in needs.specifiers.items() if moves_torch(name)]
     return wheels.request(names, [*neighbours.constraints(moving), *asked])
 
 

@@ -19,7 +19,7 @@ from envfix.model.remedy import Link, Match, OtherTorch, Preload, Remove, Requir
 from envfix.model.stack import Stack
 from envfix.model.torch_build import TorchBuild
 from envfix.model.versions import overlap
-from envfix.repair.model import PackageChange, Repair, Step
+from envfix.repair.model import ManualStep, PackageChange, Repair
 from envfix.repair.needs import Needs, Solution
 from envfix.repair.other_torch import around_another_torch
 from envfix.repair.permissions import is_replaceable, obstacle
@@ -51,26 +51,26 @@ def plan_repair(
         wheels = Wheels(audit.inventory, audit.stack, tuple(hosts), indexes, pypi_only, folder)
         rebuilds = Rebuilds(wheels)
         left = {
-            p: text for p in findings if (text := by_hand(p, wheels, environ, flags)) is not None
+            finding: advice
+            for finding in findings
+            if (advice := by_hand(finding, wheels, environ, flags)) is not None
+            if not rebuilds.cures(finding)
         }
-        left = {finding: text for finding, text in left.items() if not rebuilds.cures(finding)}
 
         def attempt() -> Repair:
             cured = [finding for finding in findings if finding not in left]
             needs = _needs(cured, audit, suggested)
             match = {name: why for name, why in needs.match.items() if can_match(wheels, name)}
             solution = _solve(wheels, replace(needs, match=match), progress)
-            rebuilt = [
-                *(name for name in needs.match if name not in match),
-                *_stranded(audit, solution),
-            ]
+            rebuilt = [name for name in needs.match if name not in match]
+            rebuilt += _stranded(audit, solution)
             return _assemble(audit, cured, needs, rebuilds.added_to(solution, rebuilt))
 
         try:
             repair = attempt()
         except RefusalError as refusal:
             # A warning that cannot be cured must not stand in the way of the rest.
-            optional = [p for p in findings if p not in left and _is_optional(p)]
+            optional = [f for f in findings if f not in left and _is_optional(f)]
             if not optional:
                 raise
             why = " ".join(refusal.message.split())
@@ -81,7 +81,7 @@ def plan_repair(
             replace(change, new=change.new and wheels.sized(change.new))
             for change in repair.changes
         )
-        steps = (Step(finding, text) for finding, text in left.items() if text)
+        steps = (ManualStep(finding, text) for finding, text in left.items() if text)
         return replace(repair, changes=tuple(changes), steps=tuple(steps))
 
 
@@ -129,7 +129,7 @@ def _solve(wheels: Wheels, needs: Needs, progress: Callable[[str], None]) -> Sol
                 raise
             conflict = conflict or error
     raise RefusalError(
-        f"the indexes have no repair that works with the other installed packages:\n"
+        "the indexes have no repair that works with the other installed packages:\n"
         f"{conflict.message if conflict else ''}",
         "upgrade or remove the package that stands in the way, or name the index that has it",
     )
@@ -163,7 +163,7 @@ def _assemble(audit: Audit, cured: Sequence[Finding], needs: Needs, solution: So
         links=tuple(dict.fromkeys(r for r in remedies if isinstance(r, Link) and not renewed)),
         settings=settings_of(remedies),
         preloads=tuple(dict.fromkeys(r for r in remedies if isinstance(r, Preload))),
-        cures=tuple(finding for finding in cured),
+        cures=tuple(cured),
         stack=solution.stack,
         to_rebuild=tuple(name for name in _stranded(audit, solution) if name not in packages),
     )

@@ -1,15 +1,15 @@
 """Build an installed extension again, for the torch that the environment will have."""
 
 import contextlib
-import json
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import NamedTuple
 
 from packaging.version import Version
 
-from envfix.binary.fatbin import read_kernels
+from envfix.binary.library import LibraryFile
 from envfix.binary.source import InvalidBinaryError
 from envfix.catalog.packages import facts_of
 from envfix.environment.install import with_logins
@@ -35,49 +35,57 @@ from envfix.solver.compiler import CompileInput, Compiler
 from envfix.solver.prebuilt import WheelPages
 
 
+class _Rebuildable(NamedTuple):
+    installed: Distribution
+    package: Package
+    traits: SourceTraits
+
+
 @dataclass
 class Rebuilds:
     wheels: Wheels
-    _sources: dict[str, tuple[Package, SourceTraits] | None] = field(default_factory=dict)
+    _sources: dict[str, _Rebuildable | None] = field(default_factory=dict)
 
     def cures(self, finding: Finding) -> bool:
         """Whether all that it takes is another build of packages that can be rebuilt."""
         remedies = finding.remedies
         return bool(remedies) and all(
-            isinstance(remedy, Match) and self.can_rebuild(remedy.name) for remedy in remedies
+            isinstance(r, Match) and self.source(r.name) for r in remedies
         )
 
-    def can_rebuild(self, name: str) -> bool:
-        """Whether its source is known, and can be had."""
+    def source(self, name: str) -> _Rebuildable | None:
+        """None if its source is not known, or cannot be had."""
         if name not in self._sources:
             self._sources[name] = None
             installed, inventory = self.wheels.inventory.active.get(name), self.wheels.inventory
             if installed and is_replaceable(inventory, installed) and not facts_of(name).companion:
-                with contextlib.suppress(EnvfixError, ValueError, KeyError, TypeError):
-                    self._sources[name] = self._source(installed)
-        return bool(self._sources[name])
+                with contextlib.suppress(
+                    EnvfixError, ValueError, KeyError, TypeError, AttributeError
+                ):
+                    self._sources[name] = self._find_source(installed)
+        return self._sources[name]
 
     def added_to(self, solution: Solution, names: Iterable[str]) -> Solution:
-        """With a makers' wheel, else a recipe, for each of these that `can_rebuild`."""
+        """With a makers' wheel, else a recipe, for each of these whose source can be had."""
         torch, packages = solution.stack.torch, {}
         for name in names:
-            if torch and name not in solution.packages and self.can_rebuild(name):
-                packages[name] = self._wheel(name, torch) or self._recipe(name, torch, solution)
+            if torch and name not in solution.packages and (source := self.source(name)):
+                wheel = self._wheel(source.package, torch)
+                packages[name] = wheel or self._recipe(source, torch, solution.stack.pins)
         if not packages:
             return solution
-        stack = self.wheels.afterwards(solution.stack, {**solution.packages, **packages}, ())
+        packages = {**solution.packages, **packages}
+        stack = self.wheels.afterwards(solution.stack, packages, ())
         pins = {name: pin for name, pin in stack.pins.items() if name in solution.stack.pins}
-        stack = replace(stack, pins=pins)
-        return replace(solution, stack=stack, packages={**solution.packages, **packages})
+        return replace(solution, stack=replace(stack, pins=pins), packages=packages)
 
-    def _source(self, installed: Distribution) -> tuple[Package, SourceTraits] | None:
+    def _find_source(self, installed: Distribution) -> _Rebuildable | None:
         wheels, facts = self.wheels, facts_of(installed.name)
+        line = _source_line(installed)
+        if not (line and wheels.stack.torch and wheels.stack.os == "linux") or facts.cannot_build:
+            return None
         options, python = {"--no-binary": [installed.name]}, wheels.inventory.layout.python
         compiler = Compiler(wheels.hosts, python, wheels.indexes, options, (), wheels.scratch)
-        if wheels.stack.torch is None or wheels.stack.os != "linux":
-            return None
-        if not (line := _source_line(installed)):
-            return None
         text = compiler.lock(CompileInput([line], {}, None, no_deps=True))
         (package,) = pylock.read_packages(text, wheels.scratch, (), {})
         if package.path:
@@ -88,11 +96,11 @@ class Rebuilds:
         if facts.compiles_cuda:
             traits = replace(traits, needs_torch=True, has_cuda=True)
         package = replace(package, version=package.version or Version(installed.version).public)
-        return (package, traits) if traits.needs_torch and not facts.cannot_build else None
+        return _Rebuildable(installed, package, traits) if traits.needs_torch else None
 
-    def _wheel(self, name: str, torch: TorchBuild) -> Package | None:
+    def _wheel(self, package: Package, torch: TorchBuild) -> Package | None:
         """Only in place of a release from the index: a checkout can hold the user's changes."""
-        package, _ = self._found(name)
+        name = package.name
         if package.sdist_only:
             request = self.wheels.request([f"{name}=={package.version}"])
             pages = WheelPages(self.wheels.indexes)
@@ -100,28 +108,22 @@ class Rebuilds:
                 return self.wheels.lock({name: f"{name} @ {url}"}, None, None)[name]
         return None
 
-    def _recipe(self, name: str, torch: TorchBuild, solution: Solution) -> Package:
-        (package, traits), installed = self._found(name), self.wheels.inventory.active[name]
+    def _recipe(self, source: _Rebuildable, torch: TorchBuild, pins: Mapping[str, str]) -> Package:
+        installed, package, traits = source
         hosts = self.wheels.hosts
         if not any(host.gpus for host in hosts):  # keep the targets that it has
             hosts = (replace(hosts[0], gpus=tuple(_gpus_served(installed)), driver=None),)
         recipe = (read_record(installed.info) or {}).get("package", {}).get("build", {})
-        ours = {"FORCE_CUDA", "TORCH_CUDA_ARCH_LIST", *facts_of(name).build_env}
+        ours = {"FORCE_CUDA", "TORCH_CUDA_ARCH_LIST", *facts_of(installed.name).build_env}
         given = {key: v for key, v in recipe.get("variables", {}).items() if key not in ours}
-        pins = solution.stack.pins
         return with_recipe(self.wheels.compiler, package, traits, torch, pins, hosts, given)
-
-    def _found(self, name: str) -> tuple[Package, SourceTraits]:
-        source = self._sources[name]
-        assert source
-        return source
 
 
 def _source_line(installed: Distribution) -> str | None:
     """None for an editable one, whose library is in a folder that a repair must not change."""
-    name, origin = installed.name, {}
-    with contextlib.suppress(OSError):
-        origin = json.loads((installed.info / "direct_url.json").read_bytes())
+    name, origin = installed.name, installed.direct_url
+    if not origin and (installed.info / "direct_url.json").exists():
+        return None  # it came from no index, and the record of where it did is damaged
     url = origin.get("url", "")
     if record := read_record(installed.info):
         package = Package.from_json(record["package"])
@@ -141,8 +143,8 @@ def _source_line(installed: Distribution) -> str | None:
 def _gpus_served(installed: Distribution) -> Iterator[Gpu]:
     capabilities = set()
     for path in installed.libraries:
-        with contextlib.suppress(OSError, InvalidBinaryError), open(path, "rb") as file:
-            capabilities |= {target.capability for target in read_kernels(file).every_target}
+        with contextlib.suppress(InvalidBinaryError):
+            capabilities |= {target.capability for target in LibraryFile(path).kernels.every_target}
     return (Gpu(capability.sm, capability) for capability in sorted(capabilities))
 
 

@@ -4,6 +4,7 @@ import hashlib
 import os
 import shutil
 from collections.abc import Callable, Mapping, Sequence
+from functools import cache
 from pathlib import Path
 
 from envfix.environment.activation import read_settings, scripts_with
@@ -19,6 +20,7 @@ from envfix.repair.later_changes import BYTECODE, fingerprint
 from envfix.repair.model import Repair
 from envfix.repair.permissions import writable_sites
 from envfix.repair.rebuild import build_wheels
+from envfix.smoke.parts.text import counted
 from envfix.system.files import copy_owner, files_under, is_folder, tree
 
 
@@ -32,7 +34,7 @@ def stage(
     """Everything that can fail for want of a network or of space happens here."""
     new: dict[Path, Path] = {}
     if count := sum(not package.build for package in repair.packages):
-        progress(f"Downloading {count} package{'s' * (count > 1)}")
+        progress(f"Downloading {counted(count, 'package')}")
     if repair.packages:
         new |= _download(repair, inventory, journal.new / "packages", indexes, progress)
     extra = journal.new / "files"
@@ -41,14 +43,14 @@ def stage(
         new[link.path] = extra / str(len(new))
         new[link.path].symlink_to(link.target)
     digests, layout = {}, inventory.layout
-    scripts = (
-        scripts_with(layout, read_settings(layout) | repair.settings) if repair.settings else {}
-    )
+    scripts: dict[Path, bytes] = {}
+    if repair.settings:
+        scripts |= scripts_with(layout, read_settings(layout) | repair.settings)
     if repair.preloads:
         site = writable_sites(inventory)[0]
         more = {p.module: {"libraries": p.libraries.split()} for p in repair.preloads}
         hook = preload_files(read_preloads(site) | more)
-        scripts = {**scripts, **{site / name: text.encode() for name, text in hook.items()}}
+        scripts |= {site / name: text.encode() for name, text in hook.items()}
     for path, data in scripts.items():
         new[path] = extra / str(len(new))
         new[path].write_bytes(data)
@@ -142,14 +144,10 @@ def _leaving(
     listed -= {path for other in inventory.every if other not in old for path in other.files}
     paths = {*map(Path, listed), *new, *(path for d in old for path in files_under(d.info))}
     for distribution in old:
-        if not distribution.files:  # without a RECORD, go by the folders that the new one has
-            tops = {
-                distribution.site / p.relative_to(distribution.site).parts[0]
-                for p in new
-                if p.is_relative_to(distribution.site)
-            }
-            own = distribution.site / distribution.name.replace("-", "_")
-            paths |= set(files_under(own)) if own in tops else set()
+        # Without a RECORD, take the folder of its name, if the new release has that too.
+        own = distribution.site / distribution.name.replace("-", "_")
+        if not distribution.files and any(path.is_relative_to(own) for path in new):
+            paths |= set(files_under(own))
     sources = [path for path in paths if path.suffix == ".py"]
     caches = {
         folder: os.listdir(folder)
@@ -194,19 +192,13 @@ def _placements(
 ) -> dict[Path, Path]:
     """Staged path -> its place. A new folder goes in whole, so that undoing removes it."""
     gone, units = set(aside), dict[Path, Path]()
-    absent: dict[Path, bool] = {}
 
+    @cache
     def is_absent(folder: Path) -> bool:
-        if folder not in absent:
-            absent[folder] = (
-                folder in gone
-                or not os.path.lexists(folder)
-                or (folder != folder.parent and is_absent(folder.parent))
-            )
-        return absent[folder]
+        return folder in gone or not os.path.lexists(folder)
 
     for path, source in new.items():
-        top = next((folder for folder in reversed(path.parents) if is_absent(folder)), path)
+        top = next(filter(is_absent, reversed(path.parents)), path)
         unit = units.setdefault(top, journal.new / str(len(units)))
         target = unit / path.relative_to(top)
         target.parent.mkdir(parents=True, exist_ok=True)

@@ -10,6 +10,7 @@ from envfix.catalog.builds import with_pins
 from envfix.catalog.packages import torch_family
 from envfix.environment.inventory import Distribution, Inventory
 from envfix.errors import RefusalError
+from envfix.index.http import Client
 from envfix.index.settings import Indexes
 from envfix.model.host import Host
 from envfix.model.plan import Package
@@ -29,6 +30,8 @@ _NO_DIGEST = ("0" * 64,)
 
 @dataclass(frozen=True)
 class Wheels:
+    """The wheels that can be had for one environment."""
+
     inventory: Inventory
     stack: Stack
     """What is installed."""
@@ -52,12 +55,10 @@ class Wheels:
                 yield Package(name, version, _NO_DIGEST)
 
     def request(self, names: Sequence[str], constraints: Sequence[str] = ()) -> Request:
-        python, asked = (
-            self.inventory.layout.python,
-            Requirements(
-                [parse_entry(line, "the environment") for line in names],
-                [parse_entry(line, "the environment") for line in constraints],
-            ),
+        python = self.inventory.layout.python
+        asked = Requirements(
+            [parse_entry(line, "the environment") for line in names],
+            [parse_entry(line, "the environment") for line in constraints],
         )
         limits = replace(read_constraints(asked, self.hosts[0], python), variants=frozenset())
         return Request(self.hosts, python, limits, self.pypi_only)
@@ -100,14 +101,10 @@ class Wheels:
         """PyTorch's index lists no sizes, so ask for the file's first byte."""
         if package.size or not (package.url or "").startswith("http"):
             return package
-        from envfix.index.http import Client  # slow to import
-
-        headers = (
-            Client(self.indexes).download(str(package.url), None, 0, {"Range": "bytes=0-0"}).headers
-        )
-        size = headers.get("Content-Range", "").rpartition("/")[2] or headers.get(
-            "Content-Length", ""
-        )
+        first_byte = {"Range": "bytes=0-0"}
+        headers = Client(self.indexes).download(str(package.url), None, 0, first_byte).headers
+        size = headers.get("Content-Range", "").rpartition("/")[2]
+        size = size or headers.get("Content-Length", "")
         return replace(package, size=int(size)) if size.isdecimal() else package
 
     def changed(self, locked: Mapping[str, Package], always: Collection[str]) -> dict[str, Package]:

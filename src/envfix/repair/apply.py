@@ -1,4 +1,4 @@
-"""Apply a repair and prove it, or take it back."""
+"""Apply a repair and prove it. If it does not help, roll it back."""
 
 import contextlib
 import os
@@ -6,13 +6,9 @@ import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
-
-from packaging.utils import canonicalize_name
 
 from envfix.environment.activation import read_settings
 from envfix.environment.audit import Audit, audit
-from envfix.environment.inventory import Inventory
 from envfix.environment.journal import Journal, home_of, journals
 from envfix.environment.layout import Layout
 from envfix.errors import EnvfixError, OutsideError, RefusalError
@@ -20,12 +16,11 @@ from envfix.index.settings import Indexes
 from envfix.model.finding import Finding, errors_in
 from envfix.model.host import Host
 from envfix.model.remedy import Link
-from envfix.repair.later_changes import later_changes
 from envfix.repair.model import Repair
 from envfix.repair.staging import stage
+from envfix.repair.undo import recover, roll_back_if_safe
 from envfix.smoke.runner import SmokeReport
 
-_NAMED = 8
 Smoke = Callable[[Path, Mapping[str, str]], SmokeReport]
 """Runs the smoke test on an interpreter, with these variables."""
 Prove = Callable[[], str | None]
@@ -43,65 +38,6 @@ class AppliedRepair:
     backup_bytes: int = 0
 
 
-@dataclass(frozen=True)
-class Recovery:
-    """What was done about a repair that did not finish."""
-
-    summary: Sequence[str]
-    """What it had set out to do. Empty if it was stopped before it changed anything."""
-    changes: Sequence[str] = ()
-    """The later changes for whose sake it was left as it is. Empty if it was rolled back."""
-    backup: Path | None = None
-    missing: Sequence[str] = ()
-    """Packages that it had taken out to replace, and that are not installed now."""
-
-    def __str__(self) -> str:
-        if not self.summary:
-            return "Deleted the downloads of a repair that was stopped before it changed anything"
-        repair = f"a repair that had not finished ({_some(self.summary)})"
-        if not self.changes:
-            return f"Rolled back {repair}"
-        text = (
-            f"Did not roll back {repair}, because the environment has changed since: "
-            f"{_some(self.changes)}. The files that the repair replaced are kept in "
-            f"`{self.backup}` until you run `envfix fix --drop-backup`."
-        )
-        absent = f" Install these packages again, as it removed them: {', '.join(self.missing)}."
-        return text + absent * bool(self.missing)
-
-    def to_json(self) -> dict[str, Any]:
-        return {
-            "status": "abandoned" if self.changes else "rolled-back",
-            "repair": list(self.summary),
-            "changed_since": list(self.changes),
-            "backup": self.backup and str(self.backup),
-            "missing": list(self.missing),
-        }
-
-
-def recover(layout: Layout) -> list[Recovery]:
-    """Roll back what an earlier run left unfinished, unless that would destroy later changes."""
-    unfinished = (j for j in journals(home_of(layout)) if j.state not in ("done", "abandoned"))
-    return [_recover(journal, layout) for journal in reversed(list(unfinished))]
-
-
-def _recover(journal: Journal, layout: Layout) -> Recovery:
-    steps = journal.steps
-    if not (changes := later_changes(journal, layout)):
-        roll_back(journal)
-        return Recovery(steps.summary)
-    journal.abandon()
-    infos = (Path(path) for _, path in steps.place if path.endswith(".dist-info"))
-    names = {canonicalize_name(info.stem.partition("-")[0]) for info in infos}
-    missing = sorted(names - Inventory(layout).active.keys())
-    return Recovery(steps.summary, changes, journal.folder, missing)
-
-
-def _some(lines: Sequence[str]) -> str:
-    more = f"; and {len(lines) - _NAMED} more" if len(lines) > _NAMED else ""
-    return "; ".join(lines[:_NAMED]) + more
-
-
 def apply_repair(
     repair: Repair,
     before: Audit,
@@ -110,7 +46,7 @@ def apply_repair(
     environ: Mapping[str, str],
     smoke: Smoke | None,
     progress: Callable[[str], None],
-    prove: Prove = lambda: None,
+    prove: Prove | None = None,
 ) -> AppliedRepair:
     layout = before.inventory.layout
     with (
@@ -136,10 +72,10 @@ def apply_repair(
             repair = replace(repair, links=(*repair.links, *links))
             journal.add_links({link.path: link.target for link in links}, list(repair.lines()))
             after = _audit_activated(layout, hosts, environ)
-        unproven = prove()
+        unproven = prove() if prove else None
         report = None if unproven else test("after")
         if reason := unproven or _no_better(repair, before, after, earlier, report):
-            if (recovery := _recover(journal, layout)).changes:
+            if (recovery := roll_back_if_safe(journal, layout)).changes:
                 raise RefusalError(f"the repair did not help: {reason}", str(recovery))
             return AppliedRepair(repair, after, report, reason)
         journal.keep()
@@ -166,21 +102,11 @@ def _journal(layout: Layout, progress: Callable[[str], None]) -> Iterator[Journa
                 f"could not write{place}: {error.strerror}", "\n".join(said)
             ) from error
         if isinstance(error, EnvfixError):
-            error.hint = "\n".join([error.hint, *said])
+            error.hint = "\n".join(filter(None, [error.hint, *said]))
         else:
             for line in left:
                 progress(line)
         raise
-
-
-def roll_back(journal: Journal) -> None:
-    try:
-        journal.roll_back()
-    except OSError as error:
-        raise OutsideError(
-            f"could not put the old files back: {error}",
-            f"they are safe in `{journal.old}`; deal with the cause, then run `envfix fix` again",
-        ) from error
 
 
 def _audit_activated(layout: Layout, hosts: Sequence[Host], environ: Mapping[str, str]) -> Audit:
@@ -191,14 +117,15 @@ def _audit_activated(layout: Layout, hosts: Sequence[Host], environ: Mapping[str
 
 
 def _links_for(after: Audit, repair: Repair) -> list[Link]:
-    remedies = (remedy for finding in after.findings for remedy in finding.remedies)
+    if not repair.changes:
+        return []
     sites = after.inventory.layout.path
-    links = [r for r in remedies if isinstance(r, Link) and any(map(r.path.is_relative_to, sites))]
-    return (
-        [link for link in dict.fromkeys(links) if os.access(link.path.parent, os.W_OK)]
-        if repair.changes
-        else []
-    )
+    links = (r for finding in after.findings for r in finding.remedies if isinstance(r, Link))
+    return [
+        link
+        for link in dict.fromkeys(links)
+        if any(map(link.path.is_relative_to, sites)) and os.access(link.path.parent, os.W_OK)
+    ]
 
 
 def _no_better(
@@ -239,23 +166,3 @@ def _remainder(cure: Finding, after: Audit) -> Finding | None:
 
 def _passed(report: SmokeReport) -> set[tuple[str, str]]:
     return {(check.name, check.device) for check in report.checks if check.status == "pass"}
-
-
-def last_repair(layout: Layout) -> Journal:
-    """The one that `--undo` takes back, if that would destroy nothing."""
-    repairs = [journal for journal in journals(home_of(layout)) if journal.state != "abandoned"]
-    if not repairs:
-        raise RefusalError(f"there is no repair to undo in `{home_of(layout)}`")
-    if changes := later_changes(repairs[-1], layout):
-        raise RefusalError(
-            f"nothing was undone, because these later changes would be lost: {_some(changes)}",
-            "move the added files away and take the edits back, then run this again; "
-            "to keep things as they are, do nothing",
-            {"changed_since": changes},
-        )
-    return repairs[-1]
-
-
-def drop_backups(layout: Layout) -> None:
-    for journal in journals(home_of(layout)):
-        journal.drop()
