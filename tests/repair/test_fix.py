@@ -309,6 +309,16 @@ def test_a_log_that_blames_the_program_changes_no_package(env):
     assert (result.json["status"], len(result.json["steps"])) == ("nothing-to-change", 1)
 
 
+def test_a_clash_is_settled_in_the_same_repair_that_replaces_torch(bare):
+    bare.publish(small.Wheel("jars", "1.0").text("jars/__init__.py", "Lid = 1\n"), *small.torch())
+    bare.add(small.plain("jars", "2.0"), *small.torch("2.5.1+cpu"))
+    job = bare.user.write("job.py", "from jars import Lid\n")
+    log = bare.user.write("crash.log", bare.user.run(bare.root / "bin/python", job).err)
+    result = bare.fix("--yes", "--json", "--log", log)
+    assert changes(result)[:2] == [("replace", "torch", "2.5.1"), ("replace", "jars", "1.0")]
+    assert ("Lid" in result.json["changes"][1]["why"], result.json["steps"]) == (True, [])
+
+
 def test_a_clash_that_is_left_to_the_user_is_not_called_proven(bare):
     bare.publish(small.Wheel("jars", "1.0").text("jars/__init__.py", "Lid = 1\n"))
     bare.add(small.plain("jars", "2.0"))

@@ -169,9 +169,8 @@ class _Fixer:
     def run(self) -> FixResult:
         diagnosis, before = self._diagnosis, self._before
         if not (diagnosis and diagnosis.clash):
-            return self._apply(
-                self._plan(remedies.of_diagnosis(diagnosis, before) if diagnosis else ())
-            )
+            asked = remedies.of_diagnosis(diagnosis, before) if diagnosis else ()
+            return self._apply(self._plan(asked))
         reader = ReleaseReader(self._indexes, self._layout.python, self._progress)
         refuted = self._options.refuted
         return self._settle(ClashCure(diagnosis.clash, diagnosis.cause, before, reader, refuted))

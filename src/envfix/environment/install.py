@@ -33,7 +33,7 @@ from envfix.system.locks import exclusive
 
 
 @dataclass(frozen=True)
-class Installed:
+class InstalledVenv:
     root: Path
     python: Path
     installed: tuple[str, ...]
@@ -48,7 +48,7 @@ def install_venv(
     python: Python | None = None,
     progress: Callable[[str], None] = lambda line: None,
     save_wheels: bool = False,
-) -> Installed:
+) -> InstalledVenv:
     """Install the plan kept in `folder` into the venv `root`, making it if need be.
 
     With `save_wheels`, the wheels that were compiled are kept in `folder` too.
@@ -93,7 +93,7 @@ def install_venv(
         apply_settings(plan.settings.to_json(), root / "bin" / "activate", venv.site)
     if not (base or mended or names or stale or wheel):
         progress(f"{root} already matches the lock")
-    return Installed(root, venv.python, tuple(names), tuple(stale))
+    return InstalledVenv(root, venv.python, tuple(names), tuple(stale))
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,8 @@ class Needs:
     remove: dict[Distribution, str] = field(default_factory=dict)
     specifiers: dict[str, str] = field(default_factory=dict)
     """The versions that will do, for each package in `require`."""
+    for_the_program: set[str] = field(default_factory=set)
+    """Those in `require` that a log asks for. The audit's own go with the installed torch."""
     other_torch: str | None = None
     """Why torch's build has to change, if it does."""
     suggested: TorchBuild | None = None

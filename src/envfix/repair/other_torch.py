@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from envfix.catalog.builds import builds
 from envfix.catalog.packages import source_packages, torch_family
+from envfix.environment.audit.facts import is_nvidia_package
 from envfix.errors import RefusalError
 from envfix.index.uv import IndexFailedError, NoSolutionError
 from envfix.judge.neighbours import same_files
@@ -52,9 +53,18 @@ def _request(wheels: Wheels, needs: Needs) -> Request:
         if name in inventory.versions and not obstacle(inventory, name, reinstall=False)
         if not (wheels.pypi_only and name in source_packages())
     ]
-    moving = {"torch", *neighbours.followers, *neighbours.torch_libraries}
+    own = [name for name in sorted(needs.for_the_program) if _outlasts_torch(name, needs)]
+    names += [name + needs.specifiers[name] for name in own]
+    moving = {"torch", *neighbours.followers, *neighbours.torch_libraries, *own}
     asked = [name + specifier for name, specifier in needs.specifiers.items() if moves_torch(name)]
     return wheels.request(names, [*neighbours.constraints(moving), *asked])
+
+
+def _outlasts_torch(name: str, needs: Needs) -> bool:
+    """Whether the version that is asked of a package still holds with another torch."""
+    if name == "numpy":  # without a fault of its own, torch moves so that numpy need not
+        return bool(needs.other_torch)
+    return not (moves_torch(name) or is_nvidia_package(name))
 
 
 def _candidates(request: Request, own: TorchBuild, needs: Needs) -> list[TorchBuild]:

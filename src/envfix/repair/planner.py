@@ -24,7 +24,7 @@ from envfix.repair.needs import Needs, Solution
 from envfix.repair.other_torch import around_another_torch
 from envfix.repair.permissions import is_replaceable, obstacle
 from envfix.repair.rebuild import Rebuilds
-from envfix.repair.remedies import by_hand, installed, settings_of
+from envfix.repair.remedies import by_hand, settings_of, to_remove
 from envfix.repair.same_torch import around_this_torch, can_match
 from envfix.repair.wheels import Wheels
 
@@ -99,13 +99,15 @@ def _needs(findings: Sequence[Finding], audit: Audit, suggested: TorchBuild | No
                 needs.restore.setdefault(remedy.name, why)
             elif isinstance(remedy, Require):
                 needs.require.setdefault(remedy.name, why)
+                if finding not in audit.findings:
+                    needs.for_the_program.add(remedy.name)
                 asked = needs.specifiers.get(remedy.name, "")
-                if overlap(asked, remedy.specifier):  # otherwise the worse finding decides
+                if overlap(asked, remedy.specifier):  # otherwise the earlier finding decides
                     needs.specifiers[remedy.name] = str(SpecifierSet(asked) & remedy.specifier)
             elif isinstance(remedy, Match):
                 needs.match.setdefault(remedy.name, why)
             elif isinstance(remedy, Remove):
-                needs.remove[installed(audit.inventory, remedy)] = why
+                needs.remove[to_remove(audit.inventory, remedy)] = why
             elif isinstance(remedy, OtherTorch) and not needs.other_torch:
                 needs.other_torch = why
                 needs.suggested = None if finding in audit.findings else suggested
@@ -140,7 +142,8 @@ def _assemble(audit: Audit, cured: Sequence[Finding], needs: Needs, solution: So
     reasons = {**needs.match, **needs.require, **needs.restore}
     otherwise = needs.other_torch or "another change needs it"
     if solution.torch_moves:
-        reasons = {"torch": needs.other_torch or "no smaller repair suits the other packages"}
+        reasons = {name: needs.require[name] for name in needs.for_the_program}
+        reasons["torch"] = needs.other_torch or "no smaller repair suits the other packages"
         otherwise = f"it goes with {solution.stack.title}"
     changes = [
         PackageChange(

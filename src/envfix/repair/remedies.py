@@ -64,18 +64,15 @@ def of_diagnosis(diagnosis: "Diagnosis", audit: Audit) -> Iterator[Finding]:
             return not (remedy.name in versions and within(versions[remedy.name], remedy.specifier))
         return not isinstance(remedy, OtherTorch) or bool(own and other and own.name != other.name)
 
-    remedies = tuple(filter(needed, cause.remedies)) if diagnosis.confidence != "possible" else ()
+    sure = diagnosis.confidence != "possible"
+    remedies = tuple(filter(needed, cause.remedies)) if sure else ()
     # The files say more exactly than a log what is wrong with them.
     if any(
         f.remedies and f.category == cause.category and f.severity == "error"
         for f in audit.findings
     ):
         return
-    cured = (
-        not remedies
-        and diagnosis.confidence != "possible"
-        and (diagnosis.environment or diagnosis.requirements)
-    )
+    cured = sure and not remedies and (diagnosis.environment or diagnosis.requirements)
     if cause.severity != "note" and not cured:
         yield replace(cause, remedies=remedies)
 
@@ -105,14 +102,13 @@ def _by_hand(
         return None if script_of(inventory.layout) else f"run `{command}` first; {where}"
     if isinstance(remedy, Link):
         inside = any(map(remedy.path.is_relative_to, writable_sites(inventory)))
-        return (
-            None if inside else f"run `{shlex.join(['ln', '-s', remedy.target, str(remedy.path)])}`"
-        )
+        command = shlex.join(["ln", "-s", remedy.target, str(remedy.path)])
+        return None if inside else f"run `{command}`"
     if isinstance(remedy, Preload):
         where = "add the `lib` folders of NVIDIA's wheels to `LD_LIBRARY_PATH`"
         return None if writable_sites(inventory) else where
     if isinstance(remedy, Remove):
-        if is_replaceable(inventory, installed(inventory, remedy)):
+        if is_replaceable(inventory, to_remove(inventory, remedy)):
             return None
         return obstacle(inventory, remedy.name, False) or finding.fix
     if isinstance(remedy, Restore):
@@ -136,7 +132,7 @@ def _by_hand(
     return None
 
 
-def installed(inventory: Inventory, remedy: Remove) -> Distribution:
+def to_remove(inventory: Inventory, remedy: Remove) -> Distribution:
     return next(
         d for d in inventory.visible if (d.name, d.version) == (remedy.name, remedy.version)
     )
