@@ -3,23 +3,20 @@
 from collections.abc import Collection, Iterator
 from functools import cached_property
 
-from envfix.catalog.packages import companions, source_packages
+from envfix.catalog.packages import companions, source_packages, torch_family
 from envfix.environment.audit.facts import is_nvidia_package
 from envfix.environment.inventory import Inventory
 from envfix.model.versions import within
 
 
+def moves_torch(name: str) -> bool:
+    """Whether another release of this package goes with another release of torch."""
+    return name in (*torch_family(), "triton")
+
+
 class Neighbours:
     def __init__(self, inventory: Inventory) -> None:
         self.inventory = inventory
-
-    @cached_property
-    def _asked(self) -> dict[str, dict[str, str]]:
-        """Package -> what it requires -> the specifier."""
-        return {
-            name: {n: str(line.specifier) for n, line in self.inventory.needs(holder).items()}
-            for name, holder in self.inventory.active.items()
-        }
 
     @cached_property
     def followers(self) -> list[str]:
@@ -43,9 +40,8 @@ class Neighbours:
 
     def asking_for(self, name: str, moving: Collection[str]) -> Iterator[tuple[str, str]]:
         """The packages that stay and require this one, each with its specifier."""
-        for other, asked in self._asked.items():
-            if other not in moving and name in asked:
-                yield other, asked[name]
+        requirers = self.inventory.requirers(name)
+        return ((other, line) for other, line in requirers.items() if other not in moving)
 
     def constraints(self, moving: Collection[str], overruled: Collection[str] = ()) -> list[str]:
         """What the packages that stay ask of the others. What is unmet already is let be.

@@ -5,6 +5,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from packaging.specifiers import SpecifierSet
+
 from envfix.catalog.packages import companions
 from envfix.environment.audit import Audit
 from envfix.errors import RefusalError
@@ -16,12 +18,13 @@ from envfix.model.host import Host
 from envfix.model.remedy import Link, Match, OtherTorch, Preload, Remove, Require, Restore
 from envfix.model.stack import Stack
 from envfix.model.torch_build import TorchBuild
-from envfix.repair.model import PackageChange, Repair, Step
+from envfix.model.versions import overlap
+from envfix.repair.model import ManualStep, PackageChange, Repair
 from envfix.repair.needs import Needs, Solution
 from envfix.repair.other_torch import around_another_torch
 from envfix.repair.permissions import is_replaceable, obstacle
 from envfix.repair.rebuild import Rebuilds
-from envfix.repair.remedies import by_hand, installed, settings_of
+from envfix.repair.remedies import by_hand, settings_of, to_remove
 from envfix.repair.same_torch import around_this_torch, can_match
 from envfix.repair.wheels import Wheels
 
@@ -41,31 +44,33 @@ def plan_repair(
     findings = [finding for finding in audit.findings if finding.severity != "note"]
     findings += further
     flags = [*host_flags, *["--pypi-only"] * pypi_only]  # for the commands in its advice
+    # Each `export` in the advice has every change to its variable, so that none undoes another.
+    environ = settings_of([r for finding in findings for r in finding.remedies]).applied(environ)
     with tempfile.TemporaryDirectory(prefix="envfix-") as scratch:
         folder = Path(scratch).resolve()
         wheels = Wheels(audit.inventory, audit.stack, tuple(hosts), indexes, pypi_only, folder)
         rebuilds = Rebuilds(wheels)
         left = {
-            p: text for p in findings if (text := by_hand(p, wheels, environ, flags)) is not None
+            finding: advice
+            for finding in findings
+            if (advice := by_hand(finding, wheels, environ, flags)) is not None
+            if not rebuilds.cures(finding)
         }
-        left = {finding: text for finding, text in left.items() if not rebuilds.cures(finding)}
 
         def attempt() -> Repair:
             cured = [finding for finding in findings if finding not in left]
             needs = _needs(cured, audit, suggested)
             match = {name: why for name, why in needs.match.items() if can_match(wheels, name)}
             solution = _solve(wheels, replace(needs, match=match), progress)
-            rebuilt = [
-                *(name for name in needs.match if name not in match),
-                *_stranded(audit, solution),
-            ]
+            rebuilt = [name for name in needs.match if name not in match]
+            rebuilt += _stranded(audit, solution)
             return _assemble(audit, cured, needs, rebuilds.added_to(solution, rebuilt))
 
         try:
             repair = attempt()
         except RefusalError as refusal:
             # A warning that cannot be cured must not stand in the way of the rest.
-            optional = [p for p in findings if p not in left and _is_optional(p)]
+            optional = [f for f in findings if f not in left and _is_optional(f)]
             if not optional:
                 raise
             why = " ".join(refusal.message.split())
@@ -76,7 +81,7 @@ def plan_repair(
             replace(change, new=change.new and wheels.sized(change.new))
             for change in repair.changes
         )
-        steps = (Step(finding, text) for finding, text in left.items() if text)
+        steps = (ManualStep(finding, text) for finding, text in left.items() if text)
         return replace(repair, changes=tuple(changes), steps=tuple(steps))
 
 
@@ -94,11 +99,15 @@ def _needs(findings: Sequence[Finding], audit: Audit, suggested: TorchBuild | No
                 needs.restore.setdefault(remedy.name, why)
             elif isinstance(remedy, Require):
                 needs.require.setdefault(remedy.name, why)
-                needs.specifiers.setdefault(remedy.name, remedy.specifier)
+                if finding not in audit.findings:
+                    needs.for_the_program.add(remedy.name)
+                asked = needs.specifiers.get(remedy.name, "")
+                if overlap(asked, remedy.specifier):  # otherwise the earlier finding decides
+                    needs.specifiers[remedy.name] = str(SpecifierSet(asked) & remedy.specifier)
             elif isinstance(remedy, Match):
                 needs.match.setdefault(remedy.name, why)
             elif isinstance(remedy, Remove):
-                needs.remove[installed(audit.inventory, remedy)] = why
+                needs.remove[to_remove(audit.inventory, remedy)] = why
             elif isinstance(remedy, OtherTorch) and not needs.other_torch:
                 needs.other_torch = why
                 needs.suggested = None if finding in audit.findings else suggested
@@ -122,7 +131,7 @@ def _solve(wheels: Wheels, needs: Needs, progress: Callable[[str], None]) -> Sol
                 raise
             conflict = conflict or error
     raise RefusalError(
-        f"the indexes have no repair that works with the other installed packages:\n"
+        "the indexes have no repair that works with the other installed packages:\n"
         f"{conflict.message if conflict else ''}",
         "upgrade or remove the package that stands in the way, or name the index that has it",
     )
@@ -133,7 +142,8 @@ def _assemble(audit: Audit, cured: Sequence[Finding], needs: Needs, solution: So
     reasons = {**needs.match, **needs.require, **needs.restore}
     otherwise = needs.other_torch or "another change needs it"
     if solution.torch_moves:
-        reasons = {"torch": needs.other_torch or "no smaller repair suits the other packages"}
+        reasons = {name: needs.require[name] for name in needs.for_the_program}
+        reasons["torch"] = needs.other_torch or "no smaller repair suits the other packages"
         otherwise = f"it goes with {solution.stack.title}"
     changes = [
         PackageChange(
@@ -156,7 +166,7 @@ def _assemble(audit: Audit, cured: Sequence[Finding], needs: Needs, solution: So
         links=tuple(dict.fromkeys(r for r in remedies if isinstance(r, Link) and not renewed)),
         settings=settings_of(remedies),
         preloads=tuple(dict.fromkeys(r for r in remedies if isinstance(r, Preload))),
-        cures=tuple(finding for finding in cured),
+        cures=tuple(cured),
         stack=solution.stack,
         to_rebuild=tuple(name for name in _stranded(audit, solution) if name not in packages),
     )
