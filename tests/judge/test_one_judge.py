@@ -110,3 +110,9 @@ def test_a_fault_has_one_cure_whether_a_lock_or_a_log_shows_it():
     assert (
         diagnosis.cause.remedies == advisory.remedies == (Require("nvidia-nccl-cu12", "==2.31.2"),)
     )
+
+
+def test_the_conditions_on_a_fleet_must_all_hold_on_one_of_its_hosts():
+    old, hopper = host("A100", driver="535"), host("H100", driver="580")
+    assert holds({"capability": "==9.0", "driver": ">=580"}, {}, old, hopper)
+    assert not holds({"capability": "==9.0", "driver": "<550"}, {}, old, hopper)

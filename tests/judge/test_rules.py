@@ -128,6 +128,8 @@ def test_every_advisory_but_one_applies_to_some_shipped_build():
         for platform in PLATFORMS
         for driver, cudnn in (("520", None), ("535", None), ("580", "libcudnn.so.9"))
     ]
-    applied = {a.id for h in hosts for b in builds(h.os, h.arch) for a in applying(Stack.of(b), h)}
+    applied = {
+        a.id for h in hosts for b in builds(h.os, h.arch) for a in applying(Stack.of(b), [h])
+    }
     # No release pins NCCL 2.25.1, but an environment can hold it.
     assert set(advisories()) - applied == {"nccl-2.25.1-rtx5090"}

@@ -1,6 +1,6 @@
 """Which known faults apply to this stack on this host, and what cures each?"""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from envfix.catalog.advisories import Advisory, advisories
 from envfix.judge.conditions import holds, versions_of
@@ -11,12 +11,16 @@ from envfix.model.stack import Stack
 from envfix.model.versions import within
 
 
-def applying(stack: Stack, host: Host, effect: str | None = None) -> Iterator[Advisory]:
+def applying(
+    stack: Stack, hosts: Collection[Host], effect: str | None = None
+) -> Iterator[Advisory]:
+    """The advisories that apply on at least one of the hosts."""
     # On a login node, a CUDA build is still meant for a GPU.
-    on_gpu, versions = stack.cuda and not host.cpu_only, versions_of(stack)
+    on_gpu = [host for host in hosts if not host.cpu_only] if stack.cuda else []
+    versions = versions_of(stack)
     for advisory in advisories().values():
         if effect in (None, advisory.effect) and any(
-            (on_gpu or when.get("any_device")) and holds(when, versions, host)
+            holds(when, versions, *(hosts if when.get("any_device") else on_gpu))
             for when in advisory.when
         ):
             yield advisory
@@ -56,7 +60,7 @@ def finding_of(advisory: Advisory, stack: Stack | None = None) -> Finding:
 
 
 def judge_advisories(stack: Stack, host: Host) -> Iterator[Finding]:
-    for advisory in applying(stack, host):
+    for advisory in applying(stack, [host]):
         move = advisory.move
         if move and move.package:
             version = stack.pins.get(move.package)

@@ -32,14 +32,15 @@ HOST_CONDITIONS: Mapping[str, Callable[[Any, Host], bool]] = {
 }
 
 
-def holds(when: Mapping[str, Any], versions: Mapping[str, str], host: Host) -> bool:
-    """Whether every condition is known to hold. Keys that are not about the host name versions."""
+def holds(when: Mapping[str, Any], versions: Mapping[str, str], *hosts: Host) -> bool:
+    """Whether every condition is known to hold, on at least one of the hosts.
+
+    Keys that are not about the host name versions.
+    """
+    of_host = when.keys() & HOST_CONDITIONS.keys()
     return all(
-        HOST_CONDITIONS[key](value, host)
-        if key in HOST_CONDITIONS
-        else key in versions and within(versions[key], value)
-        for key, value in when.items()
-    )
+        key in versions and within(versions[key], when[key]) for key in when.keys() - of_host
+    ) and any(all(HOST_CONDITIONS[key](when[key], host) for key in of_host) for host in hosts)
 
 
 def versions_of(stack: Stack) -> dict[str, str]:

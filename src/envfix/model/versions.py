@@ -2,7 +2,7 @@
 
 import re
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 from typing import NamedTuple
 
 from packaging.specifiers import SpecifierSet
@@ -49,7 +49,7 @@ class Driver:
     def __str__(self) -> str:
         return self.text
 
-    @property
+    @cached_property
     def parts(self) -> tuple[int, ...]:
         return tuple(int(part) for part in self.text.split("."))
 

@@ -7,13 +7,18 @@ from envfix.model.host import Gpu, Host
 
 
 def kinds_of(hosts: Iterable[Host]) -> dict[Host, list[Host]]:
-    """Group the hosts that differ in nothing that is judged. The oldest driver comes first."""
+    """Group the hosts that differ in nothing that is judged.
+
+    Those that are the likeliest to rule a build out come first: for each set of GPUs, the host
+    with the oldest driver. The very first has the oldest driver of all.
+    """
     groups: dict[Host, list[Host]] = {}
     for host in sorted(hosts, key=_driver_order):
         gpus = tuple(Gpu(gpu.name, gpu.capability, vgpu=gpu.vgpu) for gpu in host.gpus)
         kind = replace(host, gpus=gpus, hidden_gpus=(), shm_mib=None, cuda_visible_devices=None)
         groups.setdefault(kind, []).append(host)
-    return groups
+    oldest = {kind.gpus: kind for kind in reversed(groups)}
+    return dict(sorted(groups.items(), key=lambda group: oldest[group[0].gpus] is not group[0]))
 
 
 def _driver_order(host: Host) -> tuple[float, ...]:

@@ -48,7 +48,7 @@ def plan_moves(
 ) -> tuple[list[PinMove], list[Finding]]:
     """The moves to make, and warnings for those that the requirements forbid."""
     moves, forbidden, stack = [], [], Stack.of(build)
-    for advisory in dict.fromkeys(a for host in hosts for a in applying(stack, host, "move")):
+    for advisory in applying(stack, hosts, "move"):
         move, package = advisory.move, moved_package(advisory, stack)
         if not (move and package):
             continue

@@ -21,7 +21,7 @@ def verdicts(
             continue  # their RECORDs have been compared
         from_catalog = finding.subject in loading and finding not in measured
         yield _outranked(finding) if from_catalog else finding
-    for advisory in applying(stack, host, "move"):
+    for advisory in applying(stack, [host], "move"):
         if advisory.move and advisory.move.add and advisory.move.package not in stack.pins:
             yield finding_of(advisory, stack)
 
