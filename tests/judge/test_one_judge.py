@@ -115,3 +115,9 @@ def test_a_fault_has_one_cure_whether_a_lock_or_a_log_shows_it():
 
 def test_an_arbitrary_equality_is_compared_like_any_pin():
     assert (overlap("===1.7.1", ">=1"), overlap("===1.7.1", ">=2")) == (True, False)
+
+
+def test_the_conditions_on_a_fleet_must_all_hold_on_one_of_its_hosts():
+    old, hopper = host("A100", driver="535"), host("H100", driver="580")
+    assert holds({"capability": "==9.0", "driver": ">=580"}, {}, old, hopper)
+    assert not holds({"capability": "==9.0", "driver": "<550"}, {}, old, hopper)
