@@ -10,7 +10,7 @@ from uv import find_uv_bin
 
 from envfix.extensions.inspection import inspect_source
 from envfix.extensions.parts.builder import Builder
-from envfix.extensions.parts.running import Workshop
+from envfix.extensions.parts.running import BuildContext
 from envfix.extensions.recipe import build_tools, recipe_for, toolchain_for
 from envfix.model.host import Gpu, Host
 from envfix.model.torch_build import TorchBuild
@@ -34,12 +34,12 @@ def test_a_built_kernel_runs(rig, tmp_path):
     offline = {"UV_FIND_LINKS": str(PACKED), "UV_OFFLINE": "1"}
     environ = {**os.environ, **(offline if rig.on_gpu and PACKED.is_dir() else {})}
     with (rig.folder / "build.log").open("w") as log:
-        shop = Workshop(
+        context = BuildContext(
             Path(rig.python), tmp_path, environ, find_uv_bin(), lambda line: print(line, file=log)
         )
         try:
             row = {"name": "countop", "path": "op", "build": recipe.to_json()}
-            wheel = Builder(shop, tmp_path).wheel(row)
+            wheel = Builder(context, tmp_path).wheel(row)
         finally:
             log.writelines(path.read_text() for path in tmp_path.glob("logs/*.log"))
     zipfile.ZipFile(wheel).extractall(tmp_path / "site")

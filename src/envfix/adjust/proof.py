@@ -19,7 +19,7 @@ from envfix.project.repository.entry_points import EntryPoint
 from envfix.project.repository.imports import ThirdPartyImport
 from envfix.skew.clash import Clash, read_clash
 from envfix.skew.site import SitePackages
-from envfix.smoke.parts.requested import needs_gpu
+from envfix.smoke.parts.imports import needs_gpu
 from envfix.system import process
 from envfix.system.secrets import redact
 

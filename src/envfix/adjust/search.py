@@ -24,7 +24,7 @@ from envfix.model.plan import Plan
 from envfix.project.entries import Entry
 from envfix.project.repository.reading import Repository
 from envfix.skew.site import SitePackages
-from envfix.smoke.parts.requested import module_of
+from envfix.smoke.parts.imports import module_of
 
 MAX_INSTALLS = 12
 """For each date."""

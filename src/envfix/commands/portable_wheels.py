@@ -20,8 +20,8 @@ def portable_wheels(
     if not compiled:
         return {}
     from envfix.environment.install import install_venv, with_logins  # slow to import
+    from envfix.extensions.context import build_context
     from envfix.extensions.parts.builder import Builder
-    from envfix.extensions.workshop import workshop
 
     if (sys.platform, platform.machine()) != ("linux", plan.stack.arch):
         raise RefusalError(
@@ -32,7 +32,7 @@ def portable_wheels(
     rest = tuple(replace(p, jit=None) for p in plan.packages if p.hashes and not p.build)
     root = scratch.absolute() / "venv"
     venv = install_venv(replace(plan, packages=rest), folder, root, indexes, None, progress)
-    shop = replace(workshop(venv.python, indexes, progress), portable=True)
-    builder = Builder(shop, folder, lambda line: with_logins([line], indexes))
+    context = replace(build_context(venv.python, indexes, progress), portable=True)
+    builder = Builder(context, folder, lambda line: with_logins([line], indexes))
     with explained_builds():
         return {package.name: builder.wheel(package.to_json()) for package in compiled}

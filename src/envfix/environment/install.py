@@ -20,9 +20,9 @@ from envfix.environment.venv_steps import (
     relocated_files,
 )
 from envfix.errors import EnvfixError, InputError, OutsideError, RefusalError
+from envfix.extensions.context import build_context
 from envfix.extensions.parts.builder import Builder
 from envfix.extensions.parts.run_time import STARTUP_FILE, provide_toolchain
-from envfix.extensions.workshop import workshop
 from envfix.index.requirement_lines import hashed_lines, source_lines
 from envfix.index.settings import Indexes
 from envfix.index.uv import NoSolutionError, run_uv
@@ -174,10 +174,10 @@ class _Installer:
         wanted = any(package.build or package.jit for package in self.plan.packages)
         if not (wanted or (self.venv.site / STARTUP_FILE).exists()):
             return []
-        shop = workshop(self.venv.python, self.indexes, self.progress)
-        builder = Builder(shop, self.folder, lambda line: with_logins([line], self.indexes))
+        context = build_context(self.venv.python, self.indexes, self.progress)
+        builder = Builder(context, self.folder, lambda line: with_logins([line], self.indexes))
         names = builder.install(rows, save_wheels)
-        if warning := provide_toolchain(shop, rows):
+        if warning := provide_toolchain(context, rows):
             self.progress(f"warning: {warning}")
         return names
 

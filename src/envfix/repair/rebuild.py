@@ -15,10 +15,10 @@ from envfix.catalog.packages import facts_of
 from envfix.environment.install import with_logins
 from envfix.environment.inventory import Distribution
 from envfix.errors import EnvfixError
+from envfix.extensions.context import build_context
 from envfix.extensions.inspection import SourceTraits
 from envfix.extensions.parts.builder import Builder
 from envfix.extensions.parts.wheels import read_record
-from envfix.extensions.workshop import workshop
 from envfix.index.http import local_path
 from envfix.index.settings import Indexes
 from envfix.model.finding import Finding
@@ -156,14 +156,16 @@ def build_wheels(
     progress: Callable[[str], None],
 ) -> list[Path]:
     """`staged` holds the repair's other packages. A torch there is the one to build against."""
-    shop = workshop(python, indexes, progress)
+    context = build_context(python, indexes, progress)
     if staged and (staged / "torch").is_dir():
         # torch finds NVIDIA's libraries beside itself, so lend it those that do not change.
-        for path in filter(Path.is_file, (shop.site / "nvidia").rglob("*")):
-            link = staged / path.relative_to(shop.site)
+        for path in filter(Path.is_file, (context.site / "nvidia").rglob("*")):
+            link = staged / path.relative_to(context.site)
             if not os.path.lexists(link):
                 link.parent.mkdir(parents=True, exist_ok=True)
                 link.symlink_to(path)
-        shop = replace(shop, staged=staged, environ={**shop.environ, "PYTHONPATH": str(staged)})
-    builder = Builder(shop, Path(), lambda line: with_logins([line], indexes))
+        context = replace(
+            context, staged=staged, environ={**context.environ, "PYTHONPATH": str(staged)}
+        )
+    builder = Builder(context, Path(), lambda line: with_logins([line], indexes))
     return [builder.wheel(package.to_json()) for package in packages]

@@ -19,8 +19,8 @@ from envfix.extensions.parts.fetch import fetch_wheels
 from envfix.extensions.parts.jobs import parallel_jobs
 from envfix.extensions.parts.proof import prove
 from envfix.extensions.parts.running import (
+    BuildContext,
     CompileError,
-    Workshop,
     disk_failure,
     first_error,
     outside_failure,
@@ -44,7 +44,7 @@ _QUIET_SECONDS = 60
 
 @dataclass
 class Builder:
-    shop: Workshop
+    context: BuildContext
     folder: Path
     """The plan's. A package's `path` is relative to it."""
     with_logins: Callable[[str], str] = str
@@ -61,7 +61,7 @@ class Builder:
         where = [f"--root={root}", "--ignore-installed"] if root else ["--force-reinstall"]
         for package in (self._located(package) for package in packages if package.get("build")):
             name, editable = package["name"], bool(package.get("editable"))
-            in_place = is_installed_build(self.shop.site, self._key(package), editable)
+            in_place = is_installed_build(self.context.site, self._key(package), editable)
             if in_place and not save:
                 continue
             wheel = self.wheel(package)
@@ -71,18 +71,22 @@ class Builder:
                 if not in_place:
                     if editable:
                         wheel = as_editable(wheel, Path(package["path"]), scratch)
-                    log = self.shop.cache / "logs" / f"{name}-install.log"
-                    self.shop.install(["--no-deps", *where, wheel], log)
+                    log = self.context.cache / "logs" / f"{name}-install.log"
+                    self.context.install(["--no-deps", *where, wheel], log)
                     installed.append(name)
         return installed
 
     def _key(self, package: Mapping[str, Any]) -> str:
         """What goes into a wheel and is the same on every machine."""
-        return digest_of(source_identity(package), package["build"], self.shop.facts["abi"])
+        return digest_of(source_identity(package), package["build"], self.context.facts["abi"])
 
     def wheel(self, package: Mapping[str, Any]) -> Path:
         """From the cache, from beside the plan, or from the compiler."""
-        shop, recipe, name = self.shop, BuildRecipe.from_json(package["build"]), package["name"]
+        context, recipe, name = (
+            self.context,
+            BuildRecipe.from_json(package["build"]),
+            package["name"],
+        )
         if sys.platform != "linux":
             raise RefusalError(
                 f"{name} has to be compiled, which envfix does only on Linux",
@@ -90,18 +94,21 @@ class Builder:
             )
         package = self._located(package)
         key = self._key(package)
-        _require_torch(shop, name, recipe.toolchain.torch)
+        _require_torch(context, name, recipe.toolchain.torch)
         names = {*_FLAG_VARIABLES.split(), *recipe.reads}
-        settings = {name: value for name, value in shop.environ.items() if name in names}
+        settings = {name: value for name, value in context.environ.items() if name in names}
         machine = digest_of(
-            shop.portable, machine_compilers(shop, recipe.toolchain), shop.facts["glibc"], settings
+            context.portable,
+            machine_compilers(context, recipe.toolchain),
+            context.facts["glibc"],
+            settings,
         )
-        kept = shop.cache / "wheels" / f"{name}-{key}-{machine}"
+        kept = context.cache / "wheels" / f"{name}-{key}-{machine}"
         with self._scratch(kept.name) as scratch:
             for wheel in filter(read_record, kept.glob("*.whl")):
-                shop.say(f"Using the wheel of {name} that was built before")
+                context.say(f"Using the wheel of {name} that was built before")
                 return wheel
-            log = shop.cache / "logs" / f"{kept.name}.log"
+            log = context.cache / "logs" / f"{kept.name}.log"
             log.unlink(missing_ok=True)
             saved = self._saved(name, key, recipe, scratch, log)
             if saved:
@@ -123,7 +130,7 @@ class Builder:
     @contextlib.contextmanager
     def _scratch(self, name: str) -> Iterator[Path]:
         """An empty folder that no other process uses, while nobody clears the cache."""
-        cache, say = self.shop.cache, self.shop.say
+        cache, say = self.context.cache, self.context.say
         folder = cache / "scratch" / name
         try:
             with contextlib.ExitStack() as stack:
@@ -146,30 +153,30 @@ class Builder:
         """Another machine built it, perhaps on a newer system, so it is proved again."""
         for wheel in sorted((self.folder / SAVED_WHEELS).glob("*.whl")):
             if (read_record(wheel) or {}).get("key") == key:
-                fault = prove(self.shop, wheel, recipe, scratch, log).fault
+                fault = prove(self.context, wheel, recipe, scratch, log).fault
                 if not fault:
-                    self.shop.say(f"Using the wheel of {name} in {wheel.parent}")
+                    self.context.say(f"Using the wheel of {name} in {wheel.parent}")
                     return wheel
-                self.shop.say(f"warning: {wheel} is not used, because here it {fault}")
+                self.context.say(f"warning: {wheel} is not used, because here it {fault}")
         return None
 
     def _build(
         self, package: Mapping[str, Any], recipe: BuildRecipe, key: str, scratch: Path, log: Path
     ) -> Path:
-        shop, name, toolchain = self.shop, package["name"], recipe.toolchain
+        context, name, toolchain = self.context, package["name"], recipe.toolchain
         gpus = f" for {', '.join(recipe.kernels)}" if recipe.kernels else ""
-        shop.say(
+        context.say(
             f"Compiling {name} against torch {toolchain.torch}{gpus}. This can take from minutes "
             f"to hours, and is done only once. The log is {log}"
         )
-        compilers = choose_compilers(shop, toolchain, scratch, log)
+        compilers = choose_compilers(context, toolchain, scratch, log)
         environ = self._environment(recipe, compilers, scratch, log)
-        shop.say(f"  Using {compilers.described}, and MAX_JOBS={environ['MAX_JOBS']}")
-        command: list[str | Path] = [shop.python, "-m", "pip", "wheel", "--verbose", "--no-deps"]
+        context.say(f"  Using {compilers.described}, and MAX_JOBS={environ['MAX_JOBS']}")
+        command: list[str | Path] = [context.python, "-m", "pip", "wheel", "--verbose", "--no-deps"]
         command += ["--no-build-isolation", "--use-pep517", "--no-cache-dir", f"--no-binary={name}"]
         command += ["--wheel-dir", scratch / "built", "-r", "/dev/stdin"]
         line, start = self.with_logins(source_requirement(package)), log.stat().st_size
-        progress = _Progress(name, shop.say)
+        progress = _Progress(name, context.say)
         if run_logged(command, environ, log, line, progress.watch):
             if not progress.has_source:
                 raise outside_failure(f"could not get the source of {name}", log, start)
@@ -182,7 +189,7 @@ class Builder:
                 f"the whole log is {log}",
             )
         (built,) = (scratch / "built").glob("*.whl")
-        proof = prove(shop, built, recipe, scratch, log)
+        proof = prove(context, built, recipe, scratch, log)
         if proof.fault:
             rejected = built.replace(log.with_name(built.name))
             raise disk_failure(log, start) or CompileError(
@@ -197,8 +204,8 @@ class Builder:
         imports = (
             f"could not be imported here ({proof.unchecked})" if proof.unchecked else "imports"
         )
-        shop.say(f"  Built {name} in {progress.elapsed()}: it {holds}, and {imports}")
-        versions = {"nvcc": compilers.nvcc, "gcc": compilers.gcc, "glibc": shop.facts["glibc"]}
+        context.say(f"  Built {name} in {progress.elapsed()}: it {holds}, and {imports}")
+        versions = {"nvcc": compilers.nvcc, "gcc": compilers.gcc, "glibc": context.facts["glibc"]}
         record = {"key": key, "package": package, "built_with": versions, "targets": proof.targets}
         with_record(built, scratch / built.name, record)
         return scratch / built.name
@@ -206,10 +213,10 @@ class Builder:
     def _environment(
         self, recipe: BuildRecipe, compilers: Compilers, scratch: Path, log: Path
     ) -> dict[str, str]:
-        shop = self.shop
-        tools = fetch_wheels(shop, "tools", recipe.requires, log, "--no-deps")
-        jobs = shop.environ.get("MAX_JOBS") or str(parallel_jobs(recipe.job_gb))
-        environ = {**shop.environ, **compilers.variables}
+        context = self.context
+        tools = fetch_wheels(context, "tools", recipe.requires, log, "--no-deps")
+        jobs = context.environ.get("MAX_JOBS") or str(parallel_jobs(recipe.job_gb))
+        environ = {**context.environ, **compilers.variables}
         environ.update({name: v.replace("{jobs}", jobs) for name, v in recipe.variables.items()})
         # setuptools would reuse objects that a build for another torch left in a source folder.
         config, output = scratch / "setup.cfg", str(scratch / "objects").replace("%", "%%")
@@ -218,8 +225,8 @@ class Builder:
         environ.update(
             MAX_JOBS=jobs,
             CMAKE_BUILD_PARALLEL_LEVEL=jobs,
-            PATH=f"{tools / 'bin'}:{shop.python.parent}:{environ['PATH']}",
-            PYTHONPATH=":".join(map(str, filter(None, [tools, shop.staged]))),
+            PATH=f"{tools / 'bin'}:{context.python.parent}:{environ['PATH']}",
+            PYTHONPATH=":".join(map(str, filter(None, [tools, context.staged]))),
             PYTHONUNBUFFERED="1",
             TMPDIR=str(scratch),
             DIST_EXTRA_CONFIG=str(config),
@@ -237,12 +244,12 @@ class Builder:
         return environ
 
 
-def _require_torch(shop: Workshop, name: str, wanted: str) -> None:
-    path = shop.torch_site / "torch" / "version.py"
+def _require_torch(context: BuildContext, name: str, wanted: str) -> None:
+    path = context.torch_site / "torch" / "version.py"
     found = re.search(r"__version__ = ['\"](.+)['\"]", path.read_text() if path.exists() else "")
     if not found or found[1] not in (wanted, wanted.partition("+")[0]):
         raise InputError(
-            f"{name} is to be compiled against torch {wanted}, and {shop.python} has "
+            f"{name} is to be compiled against torch {wanted}, and {context.python} has "
             + (f"torch {found[1]}" if found else "no torch"),
             "install the plan's `requirements.txt` into that environment first",
         )

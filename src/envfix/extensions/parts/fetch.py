@@ -9,7 +9,7 @@ from pathlib import Path
 
 from envfix.errors import OutsideError
 from envfix.extensions.parts.cache import digest_of, made_once
-from envfix.extensions.parts.running import Workshop, outside_failure, run_logged
+from envfix.extensions.parts.running import BuildContext, outside_failure, run_logged
 
 _RATTLER = "py-rattler>=0.30,<0.31"
 _RATTLER_PYTHONS = [f"python3.{minor}" for minor in range(10, 16)]
@@ -32,51 +32,53 @@ os._exit(0)
 
 
 def fetch_wheels(
-    shop: Workshop, name: str, requirements: Sequence[str], log: Path, *flags: str
+    context: BuildContext, name: str, requirements: Sequence[str], log: Path, *flags: str
 ) -> Path:
     """A folder that holds these packages, outside the environment."""
-    folder = shop.cache / "toolchains" / f"{name}-{digest_of(requirements, shop.facts['abi'])}"
+    folder = (
+        context.cache / "toolchains" / f"{name}-{digest_of(requirements, context.facts['abi'])}"
+    )
 
     def make() -> None:
-        shop.say(f"  Fetching {' '.join(requirements)}")
-        shop.install([*flags, "--target", folder, *requirements], log)
+        context.say(f"  Fetching {' '.join(requirements)}")
+        context.install([*flags, "--target", folder, *requirements], log)
 
-    return made_once(folder, make, shop.say)
+    return made_once(folder, make, context.say)
 
 
-def fetch_conda(shop: Workshop, name: str, specs: Sequence[str], log: Path) -> Path:
+def fetch_conda(context: BuildContext, name: str, specs: Sequence[str], log: Path) -> Path:
     """A prefix that holds these packages of conda-forge."""
-    machine = shop.facts["abi"].split("-")[2]
-    prefix = shop.cache / "toolchains" / f"{name}-{digest_of(specs, machine)}"
+    machine = context.facts["abi"].split("-")[2]
+    prefix = context.cache / "toolchains" / f"{name}-{digest_of(specs, machine)}"
 
     def make() -> None:
-        shop.say(f"  Fetching {' '.join(specs)} from conda-forge")
-        python, downloads = _rattler_python(shop, log), prefix / ".downloads"
-        shop.install(["--target", downloads / "rattler", _RATTLER], log, python)
-        channel = shop.environ.get("ENVFIX_CONDA_CHANNEL") or "conda-forge"
+        context.say(f"  Fetching {' '.join(specs)} from conda-forge")
+        python, downloads = _rattler_python(context, log), prefix / ".downloads"
+        context.install(["--target", downloads / "rattler", _RATTLER], log, python)
+        channel = context.environ.get("ENVFIX_CONDA_CHANNEL") or "conda-forge"
         marker, start = downloads / "done", log.stat().st_size
         arguments = [downloads / "rattler", channel, prefix, marker, *specs]
-        run_logged([python, "-I", "-c", _RATTLER_CHILD, *map(str, arguments)], shop.environ, log)
+        run_logged([python, "-I", "-c", _RATTLER_CHILD, *map(str, arguments)], context.environ, log)
         if not marker.exists():
             failure = outside_failure(f"could not fetch {specs[0]} from conda-forge", log, start)
             failure.hint += "\nto use a mirror of conda-forge, set `ENVFIX_CONDA_CHANNEL` to it"
             raise failure
         shutil.rmtree(downloads)
 
-    return made_once(prefix, make, shop.say)
+    return made_once(prefix, make, context.say)
 
 
-def _rattler_python(shop: Workshop, log: Path) -> Path:
+def _rattler_python(context: BuildContext, log: Path) -> Path:
     """py-rattler needs Python 3.10, and the environment's own can be older."""
-    if int(shop.facts["version"].split(".")[1]) >= 10:
-        return shop.python
+    if int(context.facts["version"].split(".")[1]) >= 10:
+        return context.python
     for name in (sys.executable, *_RATTLER_PYTHONS):
-        found = shop.output([name, "-c", "import sys; sys.version_info < (3, 10) or print(1)"])
+        found = context.output([name, "-c", "import sys; sys.version_info < (3, 10) or print(1)"])
         if found:
             return Path(shutil.which(name) or name)
-    if shop.uv:
-        run_logged([shop.uv, "python", "install", "--no-bin", "3.12"], shop.environ, log)
-        found = shop.output([shop.uv, "python", "find", "--no-project", "--system", ">=3.10"])
+    if context.uv:
+        run_logged([context.uv, "python", "install", "--no-bin", "3.12"], context.environ, log)
+        found = context.output([context.uv, "python", "find", "--no-project", "--system", ">=3.10"])
         if found:
             return Path(found.strip())
     raise OutsideError(

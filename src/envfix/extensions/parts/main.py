@@ -14,7 +14,7 @@ from envfix.errors import EnvfixError, InputError
 from envfix.extensions.parts.builder import Builder
 from envfix.extensions.parts.cache import cache_folder
 from envfix.extensions.parts.run_time import provide_toolchain
-from envfix.extensions.parts.running import Workshop, pip_settings
+from envfix.extensions.parts.running import BuildContext, pip_settings
 from envfix.extensions.parts.wheels import link_libraries
 
 
@@ -49,14 +49,14 @@ def _run_plan(options: argparse.Namespace) -> None:
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise InputError(f"`{options.plan}` is not a readable plan: {error}") from error
     environ = pip_settings(os.environ, index)
-    shop = Workshop(Path(sys.executable), cache_folder(environ), environ, options.uv, _say)
+    context = BuildContext(Path(sys.executable), cache_folder(environ), environ, options.uv, _say)
     if options.link_into:
-        link_libraries(shop.site, options.link_into)
+        link_libraries(context.site, options.link_into)
         return
     if options.only != "toolchain":
-        builder = Builder(shop, options.plan.absolute().parent)
+        builder = Builder(context, options.plan.absolute().parent)
         builder.install(packages, options.save_wheels, options.root)
-    warning = options.only != "wheels" and provide_toolchain(shop, packages)
+    warning = options.only != "wheels" and provide_toolchain(context, packages)
     if warning:
         _say(f"warning: {warning}")
 

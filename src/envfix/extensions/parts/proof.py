@@ -10,7 +10,7 @@ from pathlib import Path
 
 from envfix.binary.containers import entries
 from envfix.binary.source import InvalidBinaryError, OtherFormatError, Source
-from envfix.extensions.parts.running import Workshop, first_error, run_logged
+from envfix.extensions.parts.running import BuildContext, first_error, run_logged
 from envfix.extensions.parts.wheels import is_library
 from envfix.model.recipe import BuildRecipe
 
@@ -62,7 +62,9 @@ class Proof:
     """What could not be shown on this machine."""
 
 
-def prove(shop: Workshop, wheel: Path, recipe: BuildRecipe, scratch: Path, log: Path) -> Proof:
+def prove(
+    context: BuildContext, wheel: Path, recipe: BuildRecipe, scratch: Path, log: Path
+) -> Proof:
     root = scratch / "unpacked"
     shutil.rmtree(root, ignore_errors=True)
     try:
@@ -83,7 +85,7 @@ def prove(shop: Workshop, wheel: Path, recipe: BuildRecipe, scratch: Path, log: 
     packages = sorted(path.parent.name for path in root.glob("*/__init__.py"))
     report, start = scratch / "imports.json", log.stat().st_size if log.exists() else 0
     asked = json.dumps([str(root), str(report), libraries, packages])
-    if run_logged([shop.python, "-c", _IMPORT_CHILD], shop.environ, log, asked):
+    if run_logged([context.python, "-c", _IMPORT_CHILD], context.environ, log, asked):
         return Proof(targets, f"cannot be tried, as torch fails: {first_error(log, start)}")
     faults = {name: fault for name, fault in json.loads(report.read_bytes()).items() if fault}
     for name, fault in faults.items():

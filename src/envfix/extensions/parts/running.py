@@ -48,7 +48,7 @@ class CompileError(RefusalError):
 
 
 @dataclass
-class Workshop:
+class BuildContext:
     """The environment to build for, and the means."""
 
     python: Path

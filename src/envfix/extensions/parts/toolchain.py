@@ -12,7 +12,7 @@ from pathlib import Path
 
 from envfix.errors import EnvfixError, OutsideError, RefusalError
 from envfix.extensions.parts.fetch import fetch_conda, fetch_wheels
-from envfix.extensions.parts.running import Workshop, disk_failure, first_error, run_logged
+from envfix.extensions.parts.running import BuildContext, disk_failure, first_error, run_logged
 from envfix.model.recipe import Toolchain
 
 # Each header has broken some pair of compilers, or is missing from some toolkits. Throwing and
@@ -44,32 +44,34 @@ class Compilers:
     variables: dict[str, str]
 
 
-def machine_compilers(shop: Workshop, wanted: Toolchain) -> list[object]:
+def machine_compilers(context: BuildContext, wanted: Toolchain) -> list[object]:
     """What the machine offers, which decides the compilers without trying or fetching any."""
-    versions = [version for version, _ in _toolkits(shop, wanted)]
-    return [versions, shop.output([*(_machine_gcc(shop) or [["false"]])[-1], "--version"])]
+    versions = [version for version, _ in _toolkits(context, wanted)]
+    return [versions, context.output([*(_machine_gcc(context) or [["false"]])[-1], "--version"])]
 
 
-def choose_compilers(shop: Workshop, wanted: Toolchain, folder: Path, log: Path) -> Compilers:
+def choose_compilers(
+    context: BuildContext, wanted: Toolchain, folder: Path, log: Path
+) -> Compilers:
     """`folder` gets their scripts, and the `CUDA_HOME` of a fetched nvcc."""
-    if not (Path(shop.facts["include"]) / "Python.h").exists():
+    if not (Path(context.facts["include"]) / "Python.h").exists():
         raise OutsideError(
-            f"Python's C headers are not in {shop.facts['include']}, and compiling needs them",
-            f"install them, as with `apt-get install python{shop.facts['version']}-dev`, or use "
+            f"Python's C headers are not in {context.facts['include']}, and compiling needs them",
+            f"install them, as with `apt-get install python{context.facts['version']}-dev`, or use "
             "a Python from `uv python install`",
         )
     faults: list[str] = []
     unfetched: list[EnvfixError] = []
-    for home, origin in _cuda_homes(shop, wanted, folder, log, unfetched):
-        for pair, whose in _host_compilers(shop, wanted, log, unfetched):
-            compilers = _prepare(shop, folder, home, origin, pair, whose)
+    for home, origin in _cuda_homes(context, wanted, folder, log, unfetched):
+        for pair, whose in _host_compilers(context, wanted, log, unfetched):
+            compilers = _prepare(context, folder, home, origin, pair, whose)
             start = log.stat().st_size if log.exists() else 0
-            if _passes_trial(shop, wanted, compilers, folder, log):
+            if _passes_trial(context, wanted, compilers, folder, log):
                 return compilers
             if full := disk_failure(log, start):
                 raise full
             faults.append(f"{compilers.described}: {first_error(log, start)}")
-            shop.say(f"  Not using {faults[-1]}")
+            context.say(f"  Not using {faults[-1]}")
     if unfetched:
         raise unfetched[0]
     tried = "".join(f"\n  {fault}" for fault in faults)
@@ -96,30 +98,30 @@ def write_launcher(path: Path, command: Sequence[str | Path], *last: str, search
     return str(path)
 
 
-def _toolkits(shop: Workshop, wanted: Toolchain) -> list[tuple[tuple[int, ...], Path]]:
+def _toolkits(context: BuildContext, wanted: Toolchain) -> list[tuple[tuple[int, ...], Path]]:
     """The machine's toolkits of torch's CUDA major, each with its version."""
     if not wanted.cuda:
         return []
-    on_path = shutil.which("nvcc", path=shop.environ.get("PATH", ""))
-    named = [shop.environ.get("CUDA_HOME"), shop.environ.get("CUDA_PATH")]
+    on_path = shutil.which("nvcc", path=context.environ.get("PATH", ""))
+    named = [context.environ.get("CUDA_HOME"), context.environ.get("CUDA_PATH")]
     homes = [*named, f"/usr/local/cuda-{wanted.cuda}", "/usr/local/cuda"]
     homes.append(on_path and str(Path(on_path).resolve().parent.parent))
     found = []
     cuda = tuple(map(int, wanted.cuda.split(".")))
     for home in dict.fromkeys(Path(home).resolve() for home in homes if home):
-        version = _nvcc_version(shop, home)
+        version = _nvcc_version(context, home)
         if version and version[0] == cuda[0] and (version[:2] == cuda or not wanted.exact):
             found.append((version, home))
     return found
 
 
-def _nvcc_version(shop: Workshop, home: Path) -> tuple[int, ...]:
-    banner = re.search(r", V(\d+)\.(\d+)\.(\d+)", shop.output([home / "bin/nvcc", "--version"]))
+def _nvcc_version(context: BuildContext, home: Path) -> tuple[int, ...]:
+    banner = re.search(r", V(\d+)\.(\d+)\.(\d+)", context.output([home / "bin/nvcc", "--version"]))
     return tuple(map(int, banner.groups())) if banner else ()
 
 
 def _cuda_homes(
-    shop: Workshop, wanted: Toolchain, folder: Path, log: Path, unfetched: list[EnvfixError]
+    context: BuildContext, wanted: Toolchain, folder: Path, log: Path, unfetched: list[EnvfixError]
 ) -> Iterator[tuple[Path | None, str]]:
     """A toolkit that is newer than torch's comes last: its code can call functions that torch's
     CUDA libraries lack.
@@ -127,11 +129,11 @@ def _cuda_homes(
     if not wanted.cuda:
         yield None, ""
         return
-    cuda, toolkits = tuple(map(int, wanted.cuda.split("."))), _toolkits(shop, wanted)
+    cuda, toolkits = tuple(map(int, wanted.cuda.split("."))), _toolkits(context, wanted)
     yield from ((home, f"in {home}") for version, home in toolkits if version[:2] <= cuda)
     if wanted.nvcc:
         try:
-            home = _fetched_home(shop, wanted, folder / "cuda", log)
+            home = _fetched_home(context, wanted, folder / "cuda", log)
         except OutsideError as error:
             unfetched.append(error)
         else:
@@ -139,17 +141,17 @@ def _cuda_homes(
     yield from ((home, f"in {home}") for version, home in toolkits if version[:2] > cuda)
 
 
-def _fetched_home(shop: Workshop, wanted: Toolchain, home: Path, log: Path) -> Path:
+def _fetched_home(context: BuildContext, wanted: Toolchain, home: Path, log: Path) -> Path:
     """Link the compiler's headers and libraries, then those of torch's wheels, into one toolkit."""
-    wheels = sorted((shop.torch_site / "nvidia").glob("*"))
+    wheels = sorted((context.torch_site / "nvidia").glob("*"))
     if wanted.nvcc_from == "pypi":
-        (root,) = fetch_wheels(shop, f"nvcc-{wanted.cuda}", wanted.nvcc, log).glob("nvidia/cu??")
+        (root,) = fetch_wheels(context, f"nvcc-{wanted.cuda}", wanted.nvcc, log).glob("nvidia/cu??")
         own = [root]
     else:
         # Some builds of torch bundle NVIDIA's libraries, without their headers.
         bundled = not any((wheel / "include/cusparse.h").exists() for wheel in wheels)
         specs = [*wanted.nvcc, *(_MATH_HEADERS if bundled else ())]
-        root = fetch_conda(shop, f"nvcc-{wanted.cuda}", specs, log)
+        root = fetch_conda(context, f"nvcc-{wanted.cuda}", specs, log)
         own = sorted(root.glob("targets/*"))
     shutil.rmtree(home, ignore_errors=True)
     for kind, patterns in (("include", ("include/*", "include/cccl/*")), ("lib64", ("lib/lib*",))):
@@ -165,12 +167,12 @@ def _fetched_home(shop: Workshop, wanted: Toolchain, home: Path, log: Path) -> P
     return home
 
 
-def _machine_gcc(shop: Workshop) -> list[list[str]]:
+def _machine_gcc(context: BuildContext) -> list[list[str]]:
     """The commands for C and for C++; empty if either is missing."""
     pair = []
     for variable, default in (("CC", "gcc"), ("CXX", "g++")):
-        name, *flags = shlex.split(shop.environ.get(variable, "")) or [default]
-        found = shutil.which(name, path=shop.environ.get("PATH", ""))
+        name, *flags = shlex.split(context.environ.get(variable, "")) or [default]
+        found = shutil.which(name, path=context.environ.get("PATH", ""))
         if not found:
             return []
         pair.append([os.path.abspath(found), *flags])
@@ -178,12 +180,12 @@ def _machine_gcc(shop: Workshop) -> list[list[str]]:
 
 
 def _host_compilers(
-    shop: Workshop, wanted: Toolchain, log: Path, unfetched: list[EnvfixError]
+    context: BuildContext, wanted: Toolchain, log: Path, unfetched: list[EnvfixError]
 ) -> Iterator[tuple[list[list[str]], str]]:
-    if not shop.portable and (pair := _machine_gcc(shop)):
+    if not context.portable and (pair := _machine_gcc(context)):
         yield pair, "the machine's"
     try:
-        prefix = fetch_conda(shop, "gcc", wanted.gcc, log)
+        prefix = fetch_conda(context, "gcc", wanted.gcc, log)
     except OutsideError as error:
         unfetched.append(error)
         return
@@ -193,15 +195,20 @@ def _host_compilers(
 
 
 def _prepare(
-    shop: Workshop, folder: Path, home: Path | None, origin: str, pair: list[list[str]], whose: str
+    context: BuildContext,
+    folder: Path,
+    home: Path | None,
+    origin: str,
+    pair: list[list[str]],
+    whose: str,
 ) -> Compilers:
-    search, variables = shop.environ.get("PATH", os.defpath), {}
+    search, variables = context.environ.get("PATH", os.defpath), {}
     for variable, name, command in zip(("CC", "CXX"), ("gcc", "g++"), pair):
         variables[variable] = write_launcher(folder / "bin" / name, command, search=search)
-    gcc = shop.output([variables["CXX"], "-dumpfullversion", "-dumpversion"]).strip()
+    gcc = context.output([variables["CXX"], "-dumpfullversion", "-dumpversion"]).strip()
     nvcc, described = None, f"gcc {gcc} ({whose})"
     if home:
-        nvcc = ".".join(map(str, _nvcc_version(shop, home)))
+        nvcc = ".".join(map(str, _nvcc_version(context, home)))
         described = f"nvcc {nvcc} ({origin}) with {described}"
         variables.update(CUDA_HOME=str(home), CUDA_PATH=str(home), CUDACXX=f"{home}/bin/nvcc")
         variables["CUDAHOSTCXX"] = variables["CXX"]
@@ -210,7 +217,7 @@ def _prepare(
 
 
 def _passes_trial(
-    shop: Workshop, wanted: Toolchain, compilers: Compilers, folder: Path, log: Path
+    context: BuildContext, wanted: Toolchain, compilers: Compilers, folder: Path, log: Path
 ) -> bool:
     """Compile for every target, link, and load the result into the environment's Python."""
     variables, home = compilers.variables, compilers.variables.get("CUDA_HOME")
@@ -226,11 +233,11 @@ def _passes_trial(
         folders = [f"{home}/lib64", f"{home}/lib"]
         link += [*(f"-L{f}" for f in folders), *(f"-Wl,-rpath,{f}" for f in folders), "-lcudart"]
     command += [f"-std={wanted.standard}", "-w", "-c", source, "-o", compiled]
-    command += ["-I", shop.facts["include"], "-I", shop.torch_site / "torch/include"]
+    command += ["-I", context.facts["include"], "-I", context.torch_site / "torch/include"]
     # The system's C++ runtime is loaded first, as it is once torch has been imported.
     load = "import ctypes, sys; ctypes.CDLL('libstdc++.so.6'); ctypes.CDLL(sys.argv[1])"
-    environ = {**shop.environ, **variables, "TMPDIR": str(folder)}
-    steps: list[list[str | Path]] = [command, link, [shop.python, "-I", "-c", load, library]]
+    environ = {**context.environ, **variables, "TMPDIR": str(folder)}
+    steps: list[list[str | Path]] = [command, link, [context.python, "-I", "-c", load, library]]
     passed = not any(run_logged(step, environ, log) for step in steps)
     for path in (source, compiled, library):
         path.unlink(missing_ok=True)

@@ -13,7 +13,7 @@ from envfix.smoke.parts.cuda_frameworks import (
     check_onnxruntime,
     check_tensorflow,
 )
-from envfix.smoke.parts.requested import needs_gpu
+from envfix.smoke.parts.imports import needs_gpu
 from envfix.smoke.parts.task import NotOfferedError, Task
 
 # To test another framework, add its import name and its check here. The check is reported as

@@ -9,9 +9,9 @@ from typing import Any, Callable, Mapping, Sequence
 from envfix.smoke.parts.attention import SDPA_VARIANTS
 from envfix.smoke.parts.children import DEVICE_CHECKS
 from envfix.smoke.parts.frameworks import frameworks_to_test
+from envfix.smoke.parts.imports import requested_modules
 from envfix.smoke.parts.pool import Pool, Worker
 from envfix.smoke.parts.report import build_report
-from envfix.smoke.parts.requested import requested_modules
 from envfix.smoke.parts.retry import as_settings, find_workaround, noting, with_switches
 from envfix.smoke.parts.task import CheckOutcome, Group, merge_outcomes
 from envfix.smoke.parts.text import counted, progress
