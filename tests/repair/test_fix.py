@@ -328,6 +328,7 @@ def test_a_clash_that_is_left_to_the_user_is_not_called_proven(bare):
     result = bare.fix("--yes", "--json", "--log", log, "--set", "A=1")
     assert "conda installed jars" in result.json["steps"][0]["text"]
     assert (result.json["status"], result.json["proof"]) == ("repaired", None)
+    assert result.code == 1  # the clash is still there, as the dry run said it would be
 
 
 def test_a_setting_that_the_user_asks_for_stays_text(env):

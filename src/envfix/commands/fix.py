@@ -85,12 +85,19 @@ class FixResult:
         return "planned" if self.repair else "nothing-to-change"
 
     @property
-    def exit_code(self) -> int:
+    def errors_left(self) -> list[Finding]:
+        """A second audit cannot see a fault that only a log showed, so its step still counts."""
+        by_hand = [step.finding for step in self.repair.steps]
         if not self.applied:
-            return int(bool(errors_in(step.finding for step in self.repair.steps)))
-        report = self.applied.report
-        failed = report is not None and report.verdict == "failed"
-        return int(failed or bool(errors_in(self.applied.after.findings)))
+            return errors_in(by_hand)
+        audited = {finding.key for finding in self.before.findings}
+        of_log = (finding for finding in by_hand if finding.key not in audited)
+        return errors_in([*self.applied.after.findings, *of_log])
+
+    @property
+    def exit_code(self) -> int:
+        report = self.applied.report if self.applied else None
+        return int(bool(self.errors_left or (report and report.verdict == "failed")))
 
     def to_json(self) -> dict[str, Any]:
         applied, repaired = self.applied, self.status == "repaired"
