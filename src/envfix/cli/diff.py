@@ -52,7 +52,6 @@ def _show(result: DiffResult, verbose: bool) -> None:
         shown.update(faults)
         last = label
     output.findings((finding for finding in result.findings if finding not in shown), verbose)
-    count = len(result.changes)
-    output.row("Result", output.counted(count, "difference") if count else "no difference")
+    output.row("Result", output.counted(len(result.changes), "difference"))
     for number, line in enumerate(result.back):
         output.command_row("" if number else "Go back", line)

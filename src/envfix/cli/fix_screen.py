@@ -6,12 +6,6 @@ from envfix.cli import output
 from envfix.cli.smoke_screen import setting_command
 from envfix.commands.fix import FixResult
 from envfix.commands.fix_undo import UndoResult
-from envfix.model.finding import errors_in
-from envfix.smoke.parts.text import counted
-
-
-def size(count: int) -> str:
-    return f"{count / 1e9:.1f} GB" if count >= 10**9 else f"{count / 1e6:.1f} MB"
 
 
 def show_plan(planned: FixResult) -> None:
@@ -23,9 +17,9 @@ def show_plan(planned: FixResult) -> None:
     if compiled := [package.name for package in repair.packages if package.build]:
         output.row("Compile", f"{', '.join(compiled)}. That can take minutes to hours")
     if wheels := [package for package in repair.packages if not package.build]:
-        parts = [size(repair.download_bytes)] if repair.download_bytes else []
+        parts = [output.size(repair.download_bytes)] if repair.download_bytes else []
         if unsized := sum(not package.size for package in wheels):
-            parts.append(f"{counted(unsized, 'wheel')} whose size the index does not give")
+            parts.append(f"{output.counted(unsized, 'wheel')} whose size the index does not give")
         output.row("Download", ", and ".join(parts))
     if repair.to_rebuild:
         names = ", ".join(repair.to_rebuild)
@@ -56,7 +50,7 @@ def show(result: FixResult | UndoResult) -> None:
         _show_repair(result)
     elif result.undone is None:
         deleted = " deleted" if result.status == "dropped" else ""
-        output.row("Backup", f"{size(result.backup_bytes or 0)}{deleted}")
+        output.row("Backup", f"{output.size(result.backup_bytes or 0)}{deleted}")
     else:
         output.row("Undone" if result.status == "undone" else "To undo", *result.undone)
 
@@ -72,12 +66,12 @@ def _show_repair(result: FixResult) -> None:
     if outcome.report:
         output.say("\n".join(outcome.report.lines()))
         if outcome.report.workaround:
-            output.command_row("Next", setting_command(outcome.report.workaround))
+            output.command_row("Next", setting_command(outcome.report.workaround, layout.name))
     told = {step.finding.key for step in planned.steps}
     left = [f for f in outcome.after.findings if f.severity != "note" and f.key not in told]
     output.findings(left)
-    errors = errors_in(outcome.after.findings)
-    state = f"{counted(len(errors), 'error')} left" if errors else "check finds no error"
+    errors = result.errors_left
+    state = f"{output.counted(len(errors), 'error')} left" if errors else "check finds no error"
     output.row("Repaired", state + ("" if outcome.report else "; the smoke test was not run"))
     if any(finding.remedies for finding in left):
         output.row("note", "run the same command again to repair the faults above")
@@ -89,7 +83,7 @@ def _show_repair(result: FixResult) -> None:
     again = ("fix", "--env", layout.name)
     output.command_row("Undo", output.envfix_command(*again, "--undo"))
     drop = output.envfix_command(*again, "--drop-backup")
-    output.command_row("Backup", f"{size(outcome.backup_bytes)}; `{drop}` deletes it")
+    output.command_row("Backup", f"{output.size(outcome.backup_bytes)}; `{drop}` deletes it")
     if result.requirements:
         pins = " and ".join(f"`{requirement}`" for requirement in result.requirements)
         output.row("Keep it", f"add {pins} to the project's requirements")

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any, TextIO
 
 from envfix.errors import EnvfixError
+from envfix.smoke.parts.text import counted as counted
 from envfix.system.invocation import envfix_command as envfix_command
 from envfix.system.secrets import as_printed, redact
 
@@ -64,10 +65,6 @@ def findings(
         if finding.severity == "note" and finding.fix:
             text = f"{finding.summary} ({finding.fix})"
         row(finding.severity, text, *(finding.evidence if verbose else ()), stream=stream)
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number} {noun}{'' if number == 1 else 's'}"
 
 
 def size(count: int) -> str:

@@ -105,8 +105,8 @@ def _show(result: command.SetupResult, recipe: RecipeOptions, verbose: bool) -> 
     output.row("Read", ", ".join(result.sources) or "no dependency file, only the imports")
     output.row("Date", f"{result.plan.as_of}, {result.date_reason}")
     plan_screen.show(result.plan, result.out, verbose)
-    told = {finding.rule for finding in result.plan.findings}
-    output.findings((f for f in result.install.findings if f.rule not in told), verbose)
+    told = {finding.key for finding in result.plan.findings}
+    output.findings((f for f in result.install.findings if f.key not in told), verbose)
     output.row(
         "Imports",
         *(

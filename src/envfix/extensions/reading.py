@@ -23,6 +23,7 @@ from envfix.index.settings import Indexes
 from envfix.index.uv import run_uv
 from envfix.system import process
 from envfix.system.secrets import redact, without_credentials
+from envfix.system.urls import local_file
 
 _LARGEST_SOURCE_BYTES = 4 * 2**30
 _SETUP_SECONDS = 300
@@ -101,10 +102,10 @@ class SourceReader:
         return folder
 
     def _unpack(self, url: str) -> Path:
-        from envfix.index.http import Client, local_path  # slow to import
+        from envfix.index.http import Client  # slow to import
 
         folder = self._folder()
-        if not (archive := local_path(url)):
+        if not (archive := local_file(url)):
             archive = self._folder() / "archive"
             with archive.open("wb") as file:
                 Client(self._indexes).download(url, file, _LARGEST_SOURCE_BYTES, {})

@@ -24,7 +24,7 @@ from envfix.errors import InputError
 from envfix.extensions.tags import tag_ranks
 from envfix.freezing.lock_entries import LockEntry, Row, from_rows, rows_in, with_row
 from envfix.freezing.pins import FrozenPin, channel_of
-from envfix.index.http import AbsentError, Client, local_path
+from envfix.index.http import AbsentError, Client
 from envfix.index.pages import Wheel, list_releases
 from envfix.index.remote import MAX_WHEEL_BYTES, open_wheel
 from envfix.index.settings import Indexes
@@ -37,6 +37,7 @@ from envfix.solver.choose import Request
 from envfix.solver.compiler import CompileInput, Compiler
 from envfix.solver.prebuilt import WheelPages
 from envfix.system import secrets
+from envfix.system.urls import local_file
 
 # The tag that installers like least, so that any real wheel comes before a stand-in.
 _STAND_IN = "py30-none-any.whl"
@@ -74,7 +75,7 @@ class Finder:
             try:
                 if name not in self.inventory.versions or not _VALID_NAME.fullmatch(name):
                     raise NotCapturedError("its name or its version is not a valid one")
-                file = local_path(pin.url or "")
+                file = local_file(pin.url or "")
                 if file and file.suffix == ".whl" and not (pin.manager or file.exists()):
                     gone.add(name)  # such as one of a wheelhouse, which an index may have too
                 if name in gone or not pin.is_direct:
@@ -89,7 +90,7 @@ class Finder:
             locked = self._elsewhere(name, version, of_index.get(name))
             if name in gone and not (locked and self._is_installed(locked)):
                 self.missing[name] = (
-                    f"its wheel `{local_path(str(pin.url))}` is gone, and no index has it"
+                    f"its wheel `{local_file(str(pin.url))}` is gone, and no index has it"
                 )
             elif pin.manager and (not locked or locked.package.sdist_only):
                 self.missing[name] = f"{pin.manager} installed it, and no index has a wheel of it"
@@ -234,7 +235,7 @@ class Finder:
 
     def _direct(self, pin: FrozenPin) -> Package:
         name, version, url = pin.name, pin.version, pin.url or ""
-        place = pin.folder or local_path(
+        place = pin.folder or local_file(
             url.removeprefix("git+").rpartition("@")[0] if pin.commit else url
         )
         if place and not place.exists():

@@ -14,9 +14,9 @@ from envfix.model.versions import parse_version
 from envfix.project import markers
 from envfix.project.entries import Entry
 from envfix.project.pip_format import local_path, read_file, wheel_in
-from envfix.recipes.facts import local_file
 from envfix.system.secrets import redact, without_credentials
 from envfix.system.text import read_text
+from envfix.system.urls import local_file
 
 # What lands in the file with `2>&1`, or when the output is copied from a terminal or a chat.
 _NOISE = re.compile(

@@ -10,7 +10,7 @@ from envfix.freezing.pins import FrozenPin
 from envfix.model.finding import Finding, Severity
 from envfix.model.plan import Package
 from envfix.project.entries import listing
-from envfix.recipes.facts import local_file
+from envfix.system.urls import local_file
 
 _NOT_CAPTURED = "not-captured"
 

@@ -15,9 +15,9 @@ from envfix.environment.venv_steps import same_version
 from envfix.extensions.parts.wheels import read_record
 from envfix.model.plan import Package
 from envfix.model.recipe import BuildRecipe
-from envfix.recipes.facts import local_file
 from envfix.system import process
 from envfix.system.secrets import redact, without_credentials
+from envfix.system.urls import local_file
 
 MALFORMED = (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError)
 """What reading a damaged record can raise."""

@@ -9,10 +9,8 @@ import time
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import IO
 from urllib.parse import urlsplit
-from urllib.request import url2pathname
 
 import requests
 import urllib3
@@ -23,6 +21,7 @@ from envfix.errors import InputError
 from envfix.index.settings import Indexes
 from envfix.index.uv import CHECK_SETTINGS, TRY_AGAIN, IndexFailedError
 from envfix.system import secrets
+from envfix.system.urls import local_file
 
 _TIMEOUT_SECONDS, _RETRIES = 30, 3
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.5, 30
@@ -98,7 +97,7 @@ class Client:
         return self.download(url, body, limit, headers), body.getvalue()
 
     def exists(self, url: str) -> bool:
-        if path := local_path(url):
+        if path := local_file(url):
             return path.is_file()
         try:
             self.download(url, None, 0, {"Range": "bytes=0-0"})
@@ -170,11 +169,6 @@ class Client:
                     f"it sends less than {_SLOWEST_BYTES_PER_SECOND} bytes a second"
                 )
             body.write(chunk)
-
-
-def local_path(url: str) -> Path | None:
-    parts = urlsplit(url)
-    return Path(url2pathname(parts.path)) if parts.scheme == "file" else None
 
 
 def _check_status(url: str, response: requests.Response) -> None:

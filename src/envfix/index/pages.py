@@ -12,9 +12,10 @@ from packaging.utils import parse_sdist_filename, parse_wheel_filename
 from packaging.version import Version
 from pypi_simple import ACCEPT_ANY, ProjectPage, RepositoryPage, UnsupportedRepoVersionError
 
-from envfix.index.http import AbsentError, Client, local_path
+from envfix.index.http import AbsentError, Client
 from envfix.index.uv import CHECK_SETTINGS, IndexFailedError
 from envfix.system import secrets
+from envfix.system.urls import local_file
 
 MAX_PAGE_BYTES = 64 * 2**20
 
@@ -80,7 +81,7 @@ def list_releases(client: Client, index: str, project: str) -> list[Release]:
 
 def linked_wheels(client: Client, url: str, project: str) -> list[Wheel]:
     """A project's wheels on a page of links. Some pages put a path in a link's text."""
-    if path := local_path(url):
+    if path := local_file(url):
         path = path / "index.html" if path.is_dir() else path
         if not path.is_file():
             raise AbsentError(f"`{path}` does not exist")
@@ -111,7 +112,7 @@ def _from_html(project: str, body: bytes, url: str) -> ProjectPage:
 def project_page(client: Client, index: str, project: str) -> ProjectPage:
     url = f"{index.rstrip('/')}/{project}/"
     try:
-        if folder := local_path(url):
+        if folder := local_file(url):
             if not (folder / "index.html").is_file():
                 raise AbsentError(f"`{folder}` has no `index.html`")
             return _from_html(project, (folder / "index.html").read_bytes(), url)

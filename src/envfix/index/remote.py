@@ -11,9 +11,10 @@ import zlib
 from collections.abc import Iterator
 from typing import IO, Any
 
-from envfix.index.http import Client, local_path
+from envfix.index.http import Client
 from envfix.index.pages import Wheel
 from envfix.index.uv import TRY_AGAIN, IndexFailedError
+from envfix.system.urls import local_file
 
 MAX_WHEEL_BYTES = 16 * 2**30
 _FIRST_BLOCK_BYTES, _LARGEST_BLOCK_BYTES = 2**18, 2**24
@@ -23,7 +24,7 @@ _PARTIAL = 206
 @contextlib.contextmanager
 def open_wheel(client: Client, wheel: Wheel) -> Iterator[zipfile.ZipFile]:
     """A whole download is held against the index's hash; a part, against the archive's CRCs."""
-    path = local_path(wheel.url)
+    path = local_file(wheel.url)
     with tempfile.TemporaryFile() as spool:
         try:
             with (

@@ -14,6 +14,7 @@ from envfix.recipes import facts
 from envfix.recipes.extensions import builder_files, uses_builder
 from envfix.recipes.options import RecipeOptions
 from envfix.recipes.templates import fill, shipped
+from envfix.system.urls import local_file
 
 DOCKERFILE = "Dockerfile"
 HOME = PurePosixPath("/opt/envfix")
@@ -128,7 +129,7 @@ def _carried(
     files: dict[str, str | Path] = {}
     placed = []
     for package in packages:
-        if (path := facts.local_file(package.url)) and (package.build or layer != "extensions"):
+        if (path := local_file(package.url)) and (package.build or layer != "extensions"):
             files[f"image/{layer}/{path.name}"] = path
             _, mark, fragment = str(package.url).partition("#")
             package = replace(package, url=(HOME / layer / path.name).as_uri() + mark + fragment)

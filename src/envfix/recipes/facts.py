@@ -5,12 +5,11 @@ import re
 from functools import cache
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlsplit
-from urllib.request import url2pathname
 
 from envfix.catalog.frameworks import gpu_frameworks
 from envfix.model.plan import Package, Plan
 from envfix.smoke.parts.frameworks import FRAMEWORKS
+from envfix.system.urls import local_file
 
 
 @cache
@@ -29,11 +28,6 @@ def smoke_test_uses_gpu(plan: Plan) -> bool:
     on_cpu = {p.preloads.module for p in plan.packages if p.preloads and p.preloads.on_cpu}
     cuda_torch = plan.stack.torch and plan.stack.torch.cuda
     return not plan.cpu_only and bool(cuda_torch or (modules - on_cpu) & FRAMEWORKS.keys())
-
-
-def local_file(url: str | None) -> Path | None:
-    parts = urlsplit(url or "")
-    return Path(url2pathname(parts.path)) if parts.scheme == "file" else None
 
 
 def remote_index(plan: Plan) -> str | None:

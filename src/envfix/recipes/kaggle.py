@@ -23,6 +23,7 @@ from envfix.recipes.options import IMAGE_TORCH, RecipeOptions
 from envfix.recipes.templates import fill, json_text, shipped
 from envfix.recipes.wheelhouse import WHEELHOUSE, WheelFile, wheelhouse_manifest
 from envfix.smoke.script import frameworks_of, smoke_script
+from envfix.system.urls import local_file
 
 NOTEBOOK_FILE = "notebook.ipynb"
 _NO_NAME = "YOUR-USERNAME/gpu-env"
@@ -161,7 +162,7 @@ def kaggle_files(
 
 def is_out_of_reach(package: Package) -> bool:
     """It is on this machine's disk, which only a wheelhouse brings to Kaggle."""
-    return is_local_source(package) or bool(facts.local_file(package.url))
+    return is_local_source(package) or bool(local_file(package.url))
 
 
 def _lock(plan: Plan, image: Preset, wheels: Mapping[str, WheelFile] | None) -> dict[str, Any]:

@@ -16,9 +16,9 @@ from envfix.extensions.tags import tag_ranks
 from envfix.index.settings import Indexes
 from envfix.index.uv import run_uv
 from envfix.model.plan import Package, Plan
-from envfix.recipes import facts
 from envfix.recipes.manifest import sha256_of
 from envfix.system.toml import parse_toml
+from envfix.system.urls import local_file
 
 if TYPE_CHECKING:
     from envfix.index.http import Client
@@ -82,7 +82,7 @@ class WheelGatherer:
         kept = self.out / WHEELHOUSE / name
         if kept.is_file() and (digest := sha256_of(kept)) in package.hashes:
             return WheelFile(kept, digest)
-        if not (path := facts.local_file(url)):
+        if not (path := local_file(url)):
             self.progress(f"  Downloading {name}")
             path = self.scratch / name
             with path.open("wb") as file:

@@ -19,7 +19,6 @@ from envfix.extensions.context import build_context
 from envfix.extensions.inspection import SourceTraits
 from envfix.extensions.parts.builder import Builder
 from envfix.extensions.parts.wheels import read_record
-from envfix.index.http import local_path
 from envfix.index.settings import Indexes
 from envfix.model.finding import Finding
 from envfix.model.host import Gpu
@@ -33,6 +32,7 @@ from envfix.solver import pylock
 from envfix.solver.compiled import with_recipe
 from envfix.solver.compiler import CompileInput, Compiler
 from envfix.solver.prebuilt import WheelPages
+from envfix.system.urls import local_file
 
 
 class _Rebuildable(NamedTuple):
@@ -134,7 +134,7 @@ def _source_line(installed: Distribution) -> str | None:
     if "placed" in (record or {}) or origin.get("dir_info", {}).get("editable"):
         return None
     if url and not url.endswith(".whl"):
-        path = local_path(url)
+        path = local_file(url)
         return f"{name} @ {url}" if not path or path.exists() else None
     # The index's package of that name can be someone else's.
     return None if facts_of(name).git else f"{name}=={Version(installed.version).public}"

@@ -4,11 +4,11 @@ import ast
 import contextlib
 import os
 import re
-import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from envfix.catalog.imports import standard_modules
 from envfix.environment.audit.context import AuditContext
 from envfix.environment.inventory import Distribution
 from envfix.environment.layout import Layout
@@ -71,7 +71,7 @@ def failed_imports(layout: Layout, distribution: Distribution) -> list[FailedImp
                 new = set(_files_run(distribution.site, target, names)) - seen
                 seen |= new
                 pending += sorted(new)
-            elif top not in sys.stdlib_module_names:
+            elif top not in standard_modules():
                 failed += _failures(layout, file, target, names)
     return [failure for failure in dict.fromkeys(failed) if _is_real(failure)]
 
