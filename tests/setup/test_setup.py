@@ -390,6 +390,19 @@ def test_a_dependency_that_holds_torch_back_is_named_when_an_import_fails(
 
 
 @pytest.mark.slow
+def test_a_torch_that_fits_the_gpu_is_not_said_to_be_unfit_when_another_pin_rules_it_out(
+    author, pypi
+):
+    pypi.add_torch("2.1.0", "2.2.1")
+    pypi.release("xformers", "0.0.22.post7", "2023-10-26", requires=["torch==2.1.0"])
+    pypi.release("audiocraft", "1.2", "2024-01-01", requires=["xformers", "torch==2.1.0"])
+    listed = "audiocraft\nxformers==0.0.22.post7\ntorch==2.2.1"
+    author.commit("2024-06-01", requirements_txt=listed, train_py="import audiocraft")
+    (change,) = author.setup(*OWN, host=A100).ok().json["changes"]
+    assert change["reason"].endswith("but audiocraft 1.2 requires `torch==2.1.0`")
+
+
+@pytest.mark.slow
 def test_a_version_check_with_a_message_of_its_own_gets_its_line_named(author, pypi):
     pypi.release("timm", "0.4.12", "2021-07-01", "__version__ = '0.4.12'")
     author.commit("2022-01-01", train_py='import timm\nassert timm.__version__ == "0.3.2", "old"')

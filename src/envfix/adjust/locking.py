@@ -198,8 +198,10 @@ class ProjectLocker:
         index = " on the default index" if self._pypi_only else ""
         no_fit = f"no build of torch{index} works with that and fits {machine}"
         unmended = replace(choices, additions=tuple(a for a in choices.additions if not a.old))
-        pins_fit = fits or best_build(self._request(unmended))
-        tied = dict.fromkeys(self._gpu_pins(choices), why if pins_fit else no_fit)
+        tied = {
+            name: why if fits or self._fits_alone(name, unmended) else no_fit
+            for name in self._gpu_pins(choices)
+        }
         tried = [choices]
         # An undeclared import is worth no pin until its absence has made an entry point fail.
         needed = tuple(
@@ -218,6 +220,11 @@ class ProjectLocker:
                 refusal = error
         # With `why`, the caller goes on to its next remedy, and nobody sees this refusal.
         raise self.naming_lines(refusal if why else self._blaming(refusal, tried[-1]), choices)
+
+    def _fits_alone(self, name: str, choices: Choices) -> bool:
+        """Whether the hosts allow a pin, which may still contradict the other pins."""
+        others = dict.fromkeys(set(self._gpu_pins(choices)) - {name}, "")
+        return bool(best_build(self._request(choices.loosening(others))))
 
     def _looser(self, choices: Choices, tied: dict[str, str], why: str) -> Iterator[Choices]:
         """Give up the `tied` pins, then the packages that the index lacks, then every pin."""
