@@ -10,7 +10,7 @@ from envfix.adjust.pythons import declared_python
 from envfix.catalog.packages import torch_family
 from envfix.environment.inventory import Inventory
 from envfix.model.plan import PlanChange
-from envfix.model.versions import as_range, release_of
+from envfix.model.versions import overlap, release_of
 from envfix.project.repository.reading import Repository
 from envfix.system.secrets import redact
 
@@ -44,7 +44,7 @@ def ruling_out(installed: Inventory, name: str, wanted: SpecifierSet) -> dict[st
         if other.name not in torch_family() - {"torch"}
         if (need := installed.needs(other).get(name)) and name in installed.versions
         if need.specifier.contains(installed.versions[name], prereleases=True)
-        if as_range(need.specifier).is_disjoint(as_range(wanted))
+        if not overlap(str(need.specifier), str(wanted))
     }
 
 
@@ -69,8 +69,9 @@ def _against_lock_file(locked: Locked, repository: Repository) -> Iterator[PlanC
         for entry in locked.choices.pins(repository)
         if not any(entry.specifier.filter(repository.locked.get(str(entry.name), ()), True))
     }
+    unexplained = pins.keys() - explained
     for name, versions in repository.locked.items():
-        if name in pins.keys() - explained and release_of(pins[name]) not in map(Version, versions):
+        if name in unexplained and release_of(pins[name]) not in map(Version, versions):
             reason = (
                 f"the version in {repository.lock} does not work with the GPU or the other packages"
             )

@@ -135,6 +135,11 @@ def torch_family() -> frozenset[str]:
     return frozenset({"torch", *(c.name for c in companions().values() if c.on_torch_index)})
 
 
+def moves_torch(name: str) -> bool:
+    """Whether another release of this package goes with another release of torch."""
+    return name in (*torch_family(), "triton")
+
+
 def undeclared_needs(pins: Mapping[str, str]) -> Iterator[tuple[str, str]]:
     """Pairs of a pinned package and an absent one that it imports without requiring it."""
     for name, facts in known_packages().items():

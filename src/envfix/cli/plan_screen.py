@@ -113,7 +113,8 @@ def _reason_lines(rejected: tuple[Rejected, ...], verbose: bool) -> list[str]:
             groups.setdefault(build.reason, []).append(build)
     lines = []
     for reason, builds in groups.items():
-        oldest, newest = (end(Version(build.version) for build in builds) for end in (min, max))
+        releases = [Version(build.version) for build in builds]
+        oldest, newest = min(releases), max(releases)
         versions = newest if newest == oldest else f"{oldest} to {newest}"
         variants = sorted({build.variant for build in builds})
         listed = f" {'/'.join(variants)}" if builds[0].rule not in _ANY_VARIANT else ""

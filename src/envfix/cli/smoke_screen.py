@@ -28,7 +28,7 @@ def show(result: "VerifyResult", env: Path | None = None, in_image: bool = False
         output.progress(f"error: {result.missed_gpu}")
 
 
-def setting_command(settings: Mapping[str, str], env: object = None) -> str:
+def setting_command(settings: Mapping[str, str], env: Path | str | None) -> str:
     """The command that adds these variables to the environment's activation."""
     pairs = [("--env", env)] if env else []
     pairs += [("--set", f"{name}={value}") for name, value in settings.items()]

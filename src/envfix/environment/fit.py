@@ -6,11 +6,10 @@ from pathlib import Path
 
 from envfix.judge import judge, judge_machine
 from envfix.judge.neighbours import judge_neighbours
-from envfix.judge.platform import judge_platform
+from envfix.judge.platform import judge_lock_platform
 from envfix.model.finding import Finding, UnfitError, errors_in, worst_first
 from envfix.model.host import Host
 from envfix.model.plan import Plan
-from envfix.model.torch_build import WheelPlatform
 from envfix.system.invocation import envfix_command
 
 
@@ -20,9 +19,7 @@ def check_fit(plan: Plan, hosts: Sequence[Host], machine: Host) -> list[Finding]
     `hosts` are what the flags describe, or else the machine. Whatever they say, the wheels must
     suit the `machine` that they are unpacked on.
     """
-    torch = plan.stack.torch
-    wheels = torch.platform if torch else WheelPlatform(plan.stack.os, plan.stack.arch, (), None)
-    findings = list(judge_platform("torch" if torch else "each package", wheels, machine, None))
+    findings = list(judge_lock_platform(plan.stack, machine))
     for host in hosts:
         host = usable(replace(host, gpus=(), cpu_only=True) if plan.cpu_only else host)
         findings += [*judge(plan.stack, host), *judge_machine(host)]

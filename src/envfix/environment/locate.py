@@ -11,6 +11,7 @@ from pathlib import Path
 
 from envfix.errors import InputError
 from envfix.model.plan import OLDEST_PYTHON_MINOR, PYTHON_PATTERN
+from envfix.model.versions import python_minor
 from envfix.system import process
 
 _RUNPOD_VOLUME = Path("/workspace")
@@ -46,7 +47,7 @@ def choose_python(flag: str) -> Python:
             "give a version such as `3.11`, or the path of a Python",
         )
     known = PYTHON_PATTERN.fullmatch(python.version)
-    if not known or int(python.version[2:].rstrip("t")) < OLDEST_PYTHON_MINOR:
+    if not known or python_minor(python.version) < OLDEST_PYTHON_MINOR:
         raise InputError(f"envfix builds for Python 3.8 and later, not {python.version}")
     return python
 

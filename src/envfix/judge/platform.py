@@ -8,6 +8,7 @@ from envfix.model.component import Component
 from envfix.model.finding import Finding
 from envfix.model.host import Host
 from envfix.model.remedy import Match, OtherTorch
+from envfix.model.stack import Stack
 from envfix.model.torch_build import WheelPlatform
 from envfix.model.versions import MajorMinor
 
@@ -26,6 +27,13 @@ def judge_platform(
     if python and python not in wheel.pythons:
         summary = f"there is no wheel of {name} for Python {python}"
         yield _unfit(name, "python", summary, f"use Python {', '.join(wheel.pythons)}")
+
+
+def judge_lock_platform(stack: Stack, host: Host) -> Iterator[Finding]:
+    """Whether a lock installs on the host. torch's wheel, if it has one, stands for the others."""
+    if stack.torch:
+        return judge_platform("torch", stack.torch.platform, host, None)
+    return judge_platform("each package", WheelPlatform(stack.os, stack.arch, (), None), host, None)
 
 
 def judge_glibc(name: str, glibc: MajorMinor | None, host: Host) -> Iterator[Finding]:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from itertools import islice
 
 from envfix.catalog.names import newest_measured
-from envfix.catalog.packages import facts_of, torch_family
+from envfix.catalog.packages import facts_of, moves_torch
 from envfix.logs.conflicts import Demand, demand_of, unmet_demands
 from envfix.logs.matching import Case, Hit
 from envfix.logs.rules import Alternative, look_up
@@ -103,7 +103,7 @@ def _command(pin: SkewPin | None, site: SitePackages) -> str:
 def _bounded(pin: SkewPin) -> str:
     """pip takes the newest release in a range, and a new major version would break other code."""
     newest, lowest = newest_measured(pin.package), re.fullmatch(r">=?(\d+)[\d.]*", pin.specifier)
-    own_choice = pin.basis != "stated" and not _moves_torch(pin)
+    own_choice = pin.basis != "stated" and not moves_torch(pin.package)
     if own_choice and newest and lowest and newest.major > int(lowest[1]):
         return f"{pin.requirement},<{int(lowest[1]) + 1}"
     return pin.requirement
@@ -114,15 +114,13 @@ def _tied_to_torch(package: str) -> bool:
     return package in ("torch", "triton") or facts.compiles_cuda or facts.on_torch_index
 
 
-def _moves_torch(pin: SkewPin) -> bool:
-    return pin.package in ("triton", *torch_family())
-
-
 def _best(clash: Clash, site: SitePackages, case: Case) -> SkewPin | None:
     pins = find_pins(clash, site, case.reader)
     first = next(pins, None)
-    if first and _moves_torch(first):  # only a release that was read is worth more than it
-        read = (p for p in islice(pins, 4) if p.basis == "newer-caller" and not _moves_torch(p))
+    if first and moves_torch(first.package):  # only a release that was read is worth more than it
+        read = (
+            p for p in islice(pins, 4) if p.basis == "newer-caller" and not moves_torch(p.package)
+        )
         return next(read, first)
     return first
 
@@ -203,7 +201,7 @@ def _fix(clash: Clash, pin: SkewPin | None, site: SitePackages, case: Case) -> s
         )
     unknown = pin.basis == "table" and provider not in site.versions
     downward = pin.specifier.startswith("<") or (unknown and "<" in pin.specifier)
-    if _moves_torch(pin):
+    if moves_torch(pin.package):
         install += ", with the torch and companions that go with it, if that suits your GPU"
         if clash.instead or (downward and (_edit(clash) or pin.specifier[0] == "<")):
             newer = f"upgrade {caller}, or " if caller and not clash.instead else ""

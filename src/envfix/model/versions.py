@@ -69,6 +69,7 @@ def within(version: str, specifier: str) -> bool:
     return _specifiers(specifier).contains(version, prereleases=True)
 
 
+@cache
 def overlap(one: str, other: str) -> bool:
     """Whether some version meets both specifiers."""
     return not as_range(_specifiers(one)).is_disjoint(as_range(_specifiers(other)))

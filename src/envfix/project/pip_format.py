@@ -18,6 +18,7 @@ from envfix.project.entries import Entry, IndexSource, Place, ReadText, Requirem
 from envfix.project.markers import all_of, environment, marked
 from envfix.system import secrets
 from envfix.system.text import read_text
+from envfix.system.urls import local_file
 
 MAX_INCLUDE_DEPTH = 32
 MAX_FILES = 1000
@@ -233,9 +234,7 @@ def file_url_path(entry: Entry) -> Path | None:
     """The path that an entry names by a `file:` URL."""
     if not entry.location or not entry.location.startswith("file:"):
         return None
-    from urllib.request import url2pathname  # slow to import
-
-    return Path(url2pathname(urlsplit(_EXTRAS.sub("", entry.location)).path))
+    return local_file(_EXTRAS.sub("", entry.location))
 
 
 def _hashes(options: str, origin: str) -> tuple[str, ...]:

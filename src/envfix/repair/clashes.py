@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from datetime import date
 from pathlib import Path
 
-from envfix.catalog.packages import torch_family
+from envfix.catalog.packages import moves_torch, torch_family
 from envfix.environment.activation import read_settings
 from envfix.environment.audit import Audit
 from envfix.environment.journal import home_of, journals
@@ -15,7 +15,7 @@ from envfix.model.finding import Finding
 from envfix.model.remedy import OtherTorch, Remedy, Require
 from envfix.model.versions import within
 from envfix.project.repository.history import last_change
-from envfix.repair.neighbours import Neighbours, moves_torch
+from envfix.repair.neighbours import Neighbours
 from envfix.skew.clash import Clash, read_clash
 from envfix.skew.pins import SkewPin, find_pins
 from envfix.skew.releases import ReleaseReader

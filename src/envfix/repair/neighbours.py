@@ -3,15 +3,10 @@
 from collections.abc import Collection, Iterator
 from functools import cached_property
 
-from envfix.catalog.packages import companions, source_packages, torch_family
+from envfix.catalog.packages import companions, source_packages
 from envfix.environment.audit.facts import is_nvidia_package
 from envfix.environment.inventory import Inventory
 from envfix.model.versions import within
-
-
-def moves_torch(name: str) -> bool:
-    """Whether another release of this package goes with another release of torch."""
-    return name in (*torch_family(), "triton")
 
 
 class Neighbours:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from envfix.catalog.builds import builds
-from envfix.catalog.packages import source_packages, torch_family
+from envfix.catalog.packages import moves_torch, source_packages, torch_family
 from envfix.environment.audit.facts import is_nvidia_package
 from envfix.errors import RefusalError
 from envfix.index.uv import IndexFailedError, NoSolutionError
@@ -14,7 +14,6 @@ from envfix.model.finding import errors_in
 from envfix.model.stack import Stack
 from envfix.model.torch_build import TorchBuild
 from envfix.repair.needs import Needs, Solution
-from envfix.repair.neighbours import moves_torch
 from envfix.repair.permissions import is_replaceable, obstacle
 from envfix.repair.wheels import Wheels
 from envfix.solver.choose import Request, survey

@@ -16,6 +16,7 @@ from envfix.index.settings import Indexes
 from envfix.model.finding import Finding, worst_first
 from envfix.model.host import Host
 from envfix.model.plan import Package, Plan, PlanChange
+from envfix.model.versions import release_of
 from envfix.project.entries import Requirements, listing
 from envfix.skew.releases import ReleaseReader
 from envfix.solver.as_of import today
@@ -125,7 +126,7 @@ def with_dated_builds(plan: Plan, cutoffs: Cutoffs) -> Plan:
     # Older pips apply these limits to the lock itself, so none may be below it.
     for name in (*limits, "torch"):
         if name in plan.stack.pins:
-            locked = Version(Version(plan.stack.pins[name]).public)
+            locked = release_of(plan.stack.pins[name])
             limits[name] = max(locked, limits.get(name, locked))
     return replace(plan, build_constraints=tuple(f"{n}<={v}" for n, v in sorted(limits.items())))
 

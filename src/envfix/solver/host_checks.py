@@ -4,11 +4,10 @@ from collections.abc import Sequence
 
 from envfix.errors import RefusalError
 from envfix.judge import judge_machine
-from envfix.judge.platform import judge_platform
+from envfix.judge.platform import judge_lock_platform
 from envfix.model.finding import errors_in
 from envfix.model.host import Host
 from envfix.model.stack import Stack
-from envfix.model.torch_build import WheelPlatform
 from envfix.solver.choose import Request
 from envfix.solver.refusal import refuse_for
 
@@ -24,9 +23,8 @@ def check_hosts(hosts: Sequence[Host]) -> None:
 
 
 def check_without_torch(request: Request, stack: Stack) -> None:
-    """Without torch, there is no build whose wheel stands for the platform of all the others."""
-    wheels = WheelPlatform(stack.os, stack.arch, (), None)
-    findings = [f for h in request.kinds for f in judge_platform("each package", wheels, h, None)]
+    """Without torch, no search for a build has judged the lock against the hosts."""
+    findings = [finding for host in request.kinds for finding in judge_lock_platform(stack, host)]
     if errors := errors_in([*findings, *request.judge_locked(stack)]):
         raise refuse_for(errors)
 

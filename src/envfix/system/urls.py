@@ -2,9 +2,12 @@
 
 from pathlib import Path
 from urllib.parse import urlsplit
-from urllib.request import url2pathname
 
 
 def local_file(url: str | None) -> Path | None:
     parts = urlsplit(url or "")
-    return Path(url2pathname(parts.path)) if parts.scheme == "file" else None
+    if parts.scheme != "file":
+        return None
+    from urllib.request import url2pathname  # slow to import
+
+    return Path(url2pathname(parts.path))

@@ -107,8 +107,7 @@ def nvrtc_for_cudnn(context: TorchContext, stack: Stack) -> Iterator[Finding]:
     link = _link_within_reach(context, cudnn, own)
     by_default = any(
         advisory.id == fact("cudnn_attention_advisory")
-        for host in context.hosts
-        for advisory in applying(stack, [host])
+        for advisory in applying(stack, context.hosts)
     )
     effect = (
         "attention fails on this GPU"

@@ -14,7 +14,7 @@ from envfix.catalog.imports import distribution_of, is_well_known, providers_of,
 from envfix.catalog.packages import facts_of, torch_family
 from envfix.errors import InputError
 from envfix.model.plan import PlanChange
-from envfix.model.versions import as_range
+from envfix.model.versions import overlap
 from envfix.project.entries import Entry, Requirements, listing, unread_note
 from envfix.project.markers import all_of, marked
 from envfix.project.pip_format import file_url_path, rebased, rewritten
@@ -288,7 +288,7 @@ def _likely_name(entry: Entry) -> str:
 
 def _contradicts(earlier: Entry, later: Entry) -> bool:
     """Wherever the later one applies."""
-    return not earlier.marker and as_range(earlier.specifier).is_disjoint(as_range(later.specifier))
+    return not earlier.marker and not overlap(str(earlier.specifier), str(later.specifier))
 
 
 def _without_local_version(entry: Entry) -> Entry:
