@@ -1,4 +1,4 @@
-"""What the releases wrote opens whole. Its samples in `stored/` never change."""
+"""What the releases wrote opens whole. The samples in `stored/` never change."""
 
 import json
 import shutil

@@ -93,12 +93,13 @@ def _additions(locked: Locked) -> Iterator[PlanChange]:
 def _against_pins(
     locked: Locked, repository: Repository, installed: Inventory
 ) -> Iterator[PlanChange]:
+    python = locked.plan.python
     for entry in locked.broken_pins(repository):
         name = str(entry.name)
         why = (
             locked.choices.loosened.get(name)
             or " and ".join(ruling_out(installed, name, entry.specifier).values())
-            or f"that cannot be locked with the other requirements on Python {locked.plan.python}"
+            or f"that pin cannot be locked with the other requirements on Python {python}"
         )
         asked = str(entry.specifier).removeprefix("==")
         reason = f"{entry.origin} asks for `{entry.written}`, but {why}"

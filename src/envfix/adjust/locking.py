@@ -196,7 +196,7 @@ class ProjectLocker:
         fits = best_build(self._request(choices))
         machine = self.hosts[0].gpu_summary if len(self.hosts) == 1 else "all the hosts"
         index = " on the default index" if self._pypi_only else ""
-        no_fit = f"no build of torch{index} works with that and fits {machine}"
+        no_fit = f"no build of torch{index} works with that pin and fits {machine}"
         unmended = replace(choices, additions=tuple(a for a in choices.additions if not a.old))
         tied = {
             name: why if fits or self._fits_alone(name, unmended) else no_fit
@@ -300,7 +300,7 @@ class ProjectLocker:
                 return _no_torch_fits(error)
             return False
 
-        self._progress("Looking for the requirement that needs this torch")
+        self._progress("No torch fits. Looking for the requirement that is the cause")
         if not (count := bisect_left(range(len(names)), True, key=fails_with)):
             return refusal
         entry = suspects[names[count - 1]]

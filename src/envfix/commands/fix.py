@@ -208,7 +208,7 @@ class _Fixer:
             result = tried[lines] = self._apply(result, None if by_hand else cure.prove)
             if not (result.applied and result.applied.no_better) or len(tried) == MOST_INSTALLS:
                 return result
-            self._progress(f"That was not enough, and was rolled back: {result.applied.no_better}")
+            self._progress(f"The repair was rolled back: {result.applied.no_better}")
         if tried:
             return [*tried.values()][-1]
         return self._apply(self._plan([cure.unsettled(obstacle)]))
