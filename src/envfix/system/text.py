@@ -22,7 +22,9 @@ def encoding_of(data: bytes, excluded: Collection[str] = ()) -> str:
     from charset_normalizer import from_bytes  # slow to import, and many runs read no file
 
     allowed = [name for name in _ENCODINGS if name not in excluded]
-    match = from_bytes(data, cp_isolation=allowed, preemptive_behaviour=False).best()
+    matches = from_bytes(data, cp_isolation=allowed, threshold=2, preemptive_behaviour=False)
+    # The library's own ranking expects prose: it takes the line `runpod~=1.7.0` for UTF-16.
+    match = min(matches, key=lambda m: m.encoding not in ("ascii", "utf_8"), default=None)
     name = match.encoding if match else "utf_8"
     order = "_le" if data.startswith(codecs.BOM_LE) else "_be"
     return {"ascii": "utf_8", "utf_16": name + order, "utf_32": name + order}.get(name, name)
