@@ -75,18 +75,20 @@ def show_next_for(recipe: RecipeOptions, folder: Path) -> None:
 def _change_line(change: PlanChange) -> str:
     if not change.new:
         return f"left out {change.package}: {change.reason}"
-    what = (
-        f"{change.package} {change.old} -> {change.new}"
-        if change.old
-        else f"added {change.package} {change.new}"
-    )
-    return f"{what}: {change.reason}"
+    if not change.old:
+        return f"added {change.package} {change.new}: {change.reason}"
+    # `old` is a version, or else a whole requirement, which names the package itself.
+    name = "" if _name_in(change.old) == change.package else f"{change.package} "
+    return f"{name}{change.old} -> {change.new}: {change.reason}"
+
+
+def _name_in(requirement: str) -> str:
+    return canonicalize_name(re.split(r"[^\w.-]", requirement, maxsplit=1)[0])
 
 
 def _requested(plan: Plan, verbose: bool) -> list[str]:
     """The versions that the user's own requirements got."""
-    written = (re.match(r"[\w.-]*", line) for line in plan.requirements)
-    names = dict.fromkeys(canonicalize_name(match[0]) for match in written if match)
+    names = dict.fromkeys(map(_name_in, plan.requirements))
     found = [f"{n} {plan.stack.pins[n]}" for n in names if n in plan.stack.pins and n != "torch"]
     if len(found) > _PACKAGES + 1 and not verbose:
         found[_PACKAGES:] = [f"and {len(found) - _PACKAGES} more"]
