@@ -73,6 +73,39 @@ def test_a_with_flag_holds_even_where_it_repeats_a_pin_that_the_plan_moved(autho
 
 
 @pytest.mark.slow
+def test_a_with_flag_for_another_system_leaves_the_plan_in_force(author, pypi, jars):
+    author.commit("2023-03-01", requirements_txt="jars", train_py="import jars")
+    flags = (*OWN, "--with", "jars==1.0; sys_platform == 'win32'")
+    author.setup(*flags).ok()
+    asked = len(pypi.requests)
+    author.setup(*flags).ok()
+    assert (author.packages(), len(pypi.requests)) == ({"jars": "2.0"}, asked)
+
+
+@pytest.mark.slow
+def test_a_with_flag_for_this_system_outranks_the_projects_pin(author, jars):
+    author.commit("2024-06-01", requirements_txt="jars==3.0", train_py="import jars")
+    result = author.setup(*OWN, "--with", "jars==1.0; sys_platform == 'linux'").ok()
+    assert (author.packages(), changes(result)) == ({"jars": "1.0"}, {"jars": ("3.0", "1.0")})
+
+
+@pytest.mark.slow
+def test_a_project_whose_requirements_are_all_for_another_system_needs_no_package(author):
+    requirements = "pywin32; sys_platform == 'win32'"
+    author.commit("2023-03-01", requirements_txt=requirements, train_py="import os")
+    result = author.setup(*OWN).ok()
+    assert (statuses(result), result.json["pins"]) == ({"train.py": "pass"}, {})
+
+
+@pytest.mark.slow
+def test_the_screen_names_a_replaced_requirement_once(author, pypi):
+    pypi.release("scikit-learn", "1.0", "2022-01-01", module="sklearn")
+    author.commit("2023-03-01", requirements_txt="sklearn", train_py="import sklearn")
+    screen = author.envfix("setup", "--pypi-only", "--no-verify", *H100, *OWN).ok().out
+    assert "Changed   sklearn -> scikit-learn: requirements.txt:1 asks for `sklearn`" in screen
+
+
+@pytest.mark.slow
 def test_a_package_that_moves_twice_is_shown_from_where_it_began(author, pypi):
     for version, year, code in (
         ("1.0", 2021, "a = b = 1"),

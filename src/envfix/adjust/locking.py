@@ -162,7 +162,8 @@ class ProjectLocker:
     def lock(self, choices: Choices, previous: Plan | None) -> Locked:
         """With the project's pins as the choices have them."""
         requirements, cutoffs = choices.requirements(self.repository), self.cutoffs(choices)
-        if not requirements.entries:
+        where = markers.environment(self.hosts[0].os, self.hosts[0].arch, choices.python)
+        if not any(markers.holds(entry.marker, where) for entry in requirements.entries):
             plan = planner.choose_plan(self._request(choices), requirements)
             plan = replace(plan, findings=tuple(requirements.notes), as_of=choices.day)
             return Locked(choices, plan, _EMPTY_LOCK)

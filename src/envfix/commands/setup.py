@@ -30,6 +30,7 @@ from envfix.host.select import HostFlags
 from envfix.index.settings import choose_indexes
 from envfix.model.host import Host
 from envfix.model.plan import Plan
+from envfix.project import markers
 from envfix.project.repository.history import last_change
 from envfix.project.repository.reading import Repository, read_repository
 from envfix.project.repository.submodules import fetch_submodules
@@ -231,11 +232,13 @@ def _digest(repository: Repository, options: SetupOptions) -> str:
 
 def _meets_with_flags(plan: Plan, repository: Repository) -> bool:
     """A `--with` that repeats a line of the project has the same digest, but may not be moved."""
-    pins = plan.stack.pins
+    pins, host = plan.stack.pins, plan.hosts[0]
+    where = markers.environment(host.os, host.arch, plan.python)
     return all(
         entry.specifier.contains(pins[entry.name], prereleases=True)
         for entry in repository.requirements.entries
         if not entry.place and entry.name and entry.name in pins
+        if markers.holds(entry.marker, where)
     )
 
 

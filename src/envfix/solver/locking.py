@@ -81,7 +81,9 @@ class Locking:
     def _without_torch(self, constraints: Constraints) -> Lock | None:
         """None if a requirement brings torch."""
         if not (constraints.others or constraints.names):
-            raise InputError("with `--no-torch` and no requirements, there is nothing to lock")
+            raise InputError(
+                "with `--no-torch` and no requirement for this system, there is nothing to lock"
+            )
         self._latest = self._locker(constraints, self._kept_packages)
         try:
             lock = self._latest.lock_without_torch()

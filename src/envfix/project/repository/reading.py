@@ -68,8 +68,8 @@ def read_repository(
             dependencies.take_source_of(module)
     dependencies.take_checked(checked_versions(entry.file for entry in found if entry.file))
     given, own = read_requirements(arguments, ()), dependencies.requirements()
-    # `--with` outranks what the project asks of the same package.
-    names = {entry.name for entry in given.entries if entry.name}
+    # `--with` outranks what the project asks of the same package, unless it may not apply here.
+    names = {entry.name for entry in given.entries if entry.name and not entry.marker}
     own = replace(own, entries=[entry for entry in own.entries if entry.name not in names])
     own = replace(own, notes=[*own.notes, *check_submodules(root, own.entries)])
     python = readme.python and (readme.python[0], str(readme.python[1]))
