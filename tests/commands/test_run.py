@@ -75,6 +75,12 @@ def test_a_signal_arrives_once_and_gets_no_diagnosis(user, send):
     assert (job.communicate(timeout=120)[1], job.returncode) == (b"", 11)
 
 
+def test_a_signal_that_comes_as_the_command_starts_is_passed_on(user):
+    script = "trap 'exit 7' TERM; kill -TERM $PPID; while :; do sleep 0.05; done"
+    result = user.run(*RUN, "--", "sh", "-c", script)
+    assert (result.code, result.err) == (7, "")
+
+
 def test_a_closed_pipe_ends_the_command_quietly(user):
     line = shlex.join([*RUN, "--", "yes"])
     result = user.run("bash", "-c", f"{line} | head -1; exit ${{PIPESTATUS[0]}}")

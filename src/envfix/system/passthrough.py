@@ -13,11 +13,11 @@ import signal
 import subprocess
 import sys
 import threading
-import time
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
+
+from envfix.system.signals import SignalForwarder
 
 if sys.platform != "win32":
     import fcntl
@@ -25,8 +25,6 @@ if sys.platform != "win32":
 
 _HEAD_BYTES, _TAIL_BYTES, _PIPE_BYTES = 2**18, 2**22, 2**20
 _GATHER_SECONDS = 0.02
-_STOPPING = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT")
-_FORWARDED = (*_STOPPING, "SIGUSR1", "SIGUSR2", "SIGALRM", "SIGXCPU")
 _PR_SET_PDEATHSIG = 1
 
 
@@ -138,29 +136,31 @@ def pass_through(command: Sequence[str], environ: Mapping[str, str]) -> Ended:
     # One channel for both keeps their order where they go to the same place.
     targets = (1,) if os.path.sameopenfile(1, 2) else (1, 2)
     relays = [_Relay(target, ends, finished) for target in targets]
+    forwarder = SignalForwarder([relay.resize for relay in relays if relay.terminal])
     try:
-        try:
-            child = subprocess.Popen(
-                command,
-                executable=program,
-                env=environ,
-                stdout=relays[0].inlet,
-                stderr=relays[-1].inlet,
-                close_fds=False,
-                preexec_fn=_dying_with_parent(),
-            )
-        finally:
-            for relay in relays:
-                os.close(relay.inlet)
-                relay.start()
-        with _forwarding(child, [relay for relay in relays if relay.terminal]) as received:
+        with forwarder.listening():
+            try:
+                child = subprocess.Popen(
+                    command,
+                    executable=program,
+                    env=environ,
+                    stdout=relays[0].inlet,
+                    stderr=relays[-1].inlet,
+                    close_fds=False,
+                    preexec_fn=_dying_with_parent(),
+                )
+                forwarder.attach(child)
+            finally:
+                for relay in relays:
+                    os.close(relay.inlet)
+                    relay.start()
             child.wait()
     finally:
         os.close(finishing)
-        for relay in relays:
+        for relay in filter(_Relay.is_alive, relays):
             relay.join(2 if sys.platform == "win32" else None)
         os.close(finished)
-    stopped = not received.isdisjoint(_STOPPING) or any(relay.broken for relay in relays)
+    stopped = forwarder.told_to_stop or any(relay.broken for relay in relays)
     return Ended(child.returncode, ends.text(), stopped)
 
 
@@ -172,71 +172,3 @@ def _dying_with_parent() -> Callable[[], object] | None:
 
     prctl = ctypes.CDLL(None).prctl
     return lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-
-
-@contextlib.contextmanager
-def _forwarding(child: "subprocess.Popen[bytes]", terminals: list[_Relay]) -> Iterator[set[str]]:
-    received: set[str] = set()
-    if threading.current_thread() is not threading.main_thread():
-        yield received
-        return
-    signums = [getattr(signal, name) for name in _FORWARDED if hasattr(signal, name)]
-    witness = _Witness(signums)
-
-    def forward(signum: int, frame: object) -> None:
-        received.add(signal.Signals(signum).name)
-        if not witness.saw(signum):
-            child.send_signal(signum)
-
-    def resize(signum: int, frame: object) -> None:
-        for terminal in terminals:
-            terminal.resize()
-        child.send_signal(signum)
-
-    handlers = {n: forward for n in signums if signal.getsignal(n) != signal.SIG_IGN}
-    handlers |= {signal.SIGWINCH: resize} if terminals else {}
-    earlier = {signum: signal.signal(signum, handler) for signum, handler in handlers.items()}
-    try:
-        yield received
-    finally:
-        for signum, handler in earlier.items():
-            signal.signal(signum, handler)
-        witness.close()
-
-
-class _Witness:
-    """Tells a signal for envfix alone from one for the whole job, which the program has had too.
-
-    Ctrl-C, Slurm and Jupyter signal every process, and many programs take a second signal as an
-    order to quit without saving. So an idle process blocks these signals, and /proc shows whether
-    one is waiting for it.
-    """
-
-    def __init__(self, signums: list[int]) -> None:
-        self._signums = signums
-        self._process = self._start()
-
-    def _start(self) -> "subprocess.Popen[bytes] | None":
-        if sys.platform != "linux" or not shutil.which("cat"):
-            return None
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, self._signums)
-        try:
-            return subprocess.Popen(["cat"], stdin=subprocess.PIPE, stdout=subprocess.DEVNULL)
-        finally:
-            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-
-    def saw(self, signum: int) -> bool:
-        if not self._process:
-            return signum == signal.SIGINT  # most likely Ctrl-C
-        time.sleep(0.05)  # the sender may still be going through the job's processes
-        with contextlib.suppress(OSError, IndexError, ValueError):
-            status = Path(f"/proc/{self._process.pid}/status").read_text()
-            if int(status.split("ShdPnd:")[1].split()[0], 16) >> (signum - 1) & 1:
-                self.close()
-                self._process = self._start()
-                return True
-        return False
-
-    def close(self) -> None:
-        if self._process:
-            self._process.communicate()
