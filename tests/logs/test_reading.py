@@ -159,6 +159,7 @@ def test_a_number_that_decides_is_not_lost_among_its_like():
     assert diagnose_text(text).cause.rule == "gpu-lost"
 
 
+@pytest.mark.slow
 def test_every_sample_survives_in_the_middle_of_a_large_log(monkeypatch):
     monkeypatch.setattr("envfix.logs.excerpts._ENDS_BYTES", 0)
     filler = "waiting for the next batch of data\n" * 200
