@@ -87,5 +87,16 @@ def _end_group(child: "subprocess.Popen[bytes]") -> None:
     for signum in (signal.SIGTERM, signal.SIGKILL):
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(child.pid, signum)
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            child.wait(_GRACE_SECONDS)
+        _reap(child)
+
+
+def _reap(child: "subprocess.Popen[bytes]") -> None:
+    """`child.wait` will not do: an interrupt inside it can leave its lock held for good."""
+    deadline = time.monotonic() + _GRACE_SECONDS
+    with contextlib.suppress(ChildProcessError):
+        while child.returncode is None and time.monotonic() < deadline:
+            ended, status = os.waitpid(child.pid, os.WNOHANG)
+            if ended:
+                child.returncode = os.waitstatus_to_exitcode(status)
+            else:
+                time.sleep(0.01)

@@ -133,7 +133,10 @@ def run_logged(
                 with contextlib.suppress(ProcessLookupError):
                     os.killpg(child.pid, signum)
                     time.sleep(0.5)
-            child.wait()
+            # Not `child.wait`: an interrupt inside it can leave its lock held for good.
+            with contextlib.suppress(ChildProcessError):
+                os.waitpid(child.pid, 0)
+            child.returncode = -signal.SIGKILL
             raise
     return child.returncode
 
